@@ -1,0 +1,3 @@
+"""top for PyTorch training."""
+
+__version__ = "0.1.0"

@@ -1,0 +1,1 @@
+"""Watches a job from outside and turns what it sees into ticks."""

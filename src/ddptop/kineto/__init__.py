@@ -1,0 +1,1 @@
+"""Turns torch.profiler traces into ticks."""

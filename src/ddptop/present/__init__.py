@@ -1,0 +1,1 @@
+"""Snapshots and findings as text, JSON and exports."""

@@ -1,0 +1,1 @@
+"""All that runs inside a rank or worker. It needs the standard library and torch, nothing else."""

@@ -1,0 +1,1 @@
+"""Ticks on disk. docs/recording.md specifies the format."""

@@ -1,0 +1,46 @@
+"""Small integers that stand for phases, collectives and states. Recordings hold them: only append."""
+
+# What a rank is doing. Each indexes a span's durations.
+HOST = 0
+DATA = 1
+EPOCH_START = 2  # waiting for data, but for an iterator's workers and first batch, or for their shutdown
+FORWARD = 3
+BACKWARD = 4
+OPTIMIZER = 5
+BLOCKED = 6  # in a collective
+GC = 7
+COMPILE = 8
+SCATTER = 9  # this and the next two are nn.DataParallel's own work
+REPLICATE = 10
+GATHER = 11
+PHASE_NAMES = (
+    "host", "data", "data", "forward", "backward", "optimizer", "collective", "gc", "compile",
+    "scatter", "replicate", "gather",
+)  # fmt: skip
+PHASES = len(PHASE_NAMES)
+DATA_PHASES = (DATA, EPOCH_START)
+COMPUTE_PHASES = (FORWARD, BACKWARD, OPTIMIZER)
+HOST_PHASES = (HOST, GC, COMPILE)
+DATA_PARALLEL_PHASES = (SCATTER, REPLICATE, GATHER)
+
+# Sync points. The ring holds the index; samples hold the name.
+OPS = (
+    "", "gradients", "all_reduce", "all_gather", "reduce_scatter", "all_to_all", "barrier",
+    "broadcast", "buffers", "reduce", "gather", "scatter", "setup", "rendezvous", "send", "recv", "wait",
+)  # fmt: skip
+# A rank can leave these before every other rank has arrived.
+ROOTED_OPS = frozenset({"broadcast", "buffers", "reduce", "gather", "scatter", "setup"})
+# These have no sequence number that the whole group shares.
+UNMATCHED_OPS = frozenset({"rendezvous", "send", "recv", "wait"})
+
+# Span flags.
+PROFILED = 1  # slowed by a torch.profiler window of ours
+MERGED = 2  # stands for several spans, as the ring overflowed
+
+# What a DataLoader worker is doing.
+STARTING = 0
+IDLE = 1
+FETCHING = 2
+DONE = 3
+DEAD = 4
+WORKER_STATES = ("starting", "idle", "fetching", "done", "dead")

@@ -1,0 +1,185 @@
+"""The memory-mapped file through which one process of the job talks to the collector.
+
+    header | collector's bookmark | slot | boards | ring
+
+The slot says what the process is doing now, and is rewritten in place. Boards hold JSON that changes
+seldom. The ring holds fixed-size records. The writer never waits for the reader: it overwrites, and
+as the counters in a rank's records are cumulative, an overflow loses detail but no time.
+"""
+
+from __future__ import annotations
+
+import json
+import mmap
+import os
+import struct
+import zlib
+from typing import Any, NamedTuple
+
+from .codes import PHASES
+
+MAGIC = b"ddptopR1"
+_BOOKMARK_AT = 64
+_SLOT_AT = 512
+_BOARDS_AT = 1024
+_BOARD_HEAD = struct.Struct("<II")  # length, checksum
+MAX_INDICES = 16
+
+
+class Layout(NamedTuple):
+    """Slots and records begin and end with the same number, which shows a torn read."""
+
+    suffix: str
+    slot: struct.Struct  # its second field counts the records written
+    record: struct.Struct
+    capacity: int
+    boards: tuple[int, ...]  # sizes
+
+    @property
+    def ring_at(self) -> int:
+        return _BOARDS_AT + sum(self.boards)
+
+    @property
+    def size(self) -> int:
+        return self.ring_at + self.capacity * self.record.size
+
+
+REPLY, FACTS, QUEUES = range(3)  # boards; a worker has the first alone
+
+RANK = Layout(
+    ".rank",
+    # stamp, written, since_ns, phase, loader, worker, group, seq, op, nbytes, through_ns, totals, stamp
+    struct.Struct(f"<QQqhhhIqhqq{PHASES}qQ"),
+    # number, steps, batches, flags, group, seq, op, nbytes, loader, worker, items, totals, number
+    struct.Struct(f"<QqqhIqhqhhq{PHASES}qQ"),
+    capacity=4096,
+    boards=(65536, 65536, 32768),
+)
+WORKER = Layout(
+    ".worker",
+    # stamp, written, since_ns, state, stamp
+    struct.Struct("<QQqhQ"),
+    # number, wall_ns, cpu_ns, delay_ns, count of indices, indices, number
+    struct.Struct(f"<Qqqqh{MAX_INDICES}qQ"),
+    capacity=128,
+    boards=(16384,),
+)
+
+
+class DamagedRing(Exception):
+    """The file is not a ring of this version."""
+
+
+class RingWriter:
+    def __init__(self, folder: str, layout: Layout) -> None:
+        self.layout = layout
+        self.written = 0
+        self._stamp = 0
+        self._ring_at = layout.ring_at
+        path = os.path.join(folder, f"{os.getpid()}{layout.suffix}")
+        fd = os.open(path + ".new", os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
+        try:
+            # Touching a page that a full tmpfs cannot supply is a SIGBUS, so all are claimed now.
+            os.posix_fallocate(fd, 0, layout.size)
+            self._map = mmap.mmap(fd, layout.size)
+            self._map[: len(MAGIC)] = MAGIC
+            os.rename(path + ".new", path)
+        except OSError:
+            os.unlink(path + ".new")
+            raise
+        finally:
+            os.close(fd)
+
+    def show(self, *fields: int) -> None:
+        """Rewrite the slot, which also publishes the records appended so far."""
+        self._stamp = stamp = self._stamp + 1
+        self.layout.slot.pack_into(self._map, _SLOT_AT, stamp, self.written, *fields, stamp)
+
+    def append(self, *fields: int) -> None:
+        _, _, record, capacity, _ = self.layout
+        at = self._ring_at + self.written % capacity * record.size
+        number = self.written + 1
+        record.pack_into(self._map, at, number, *fields, number)
+        self.written = number
+
+    def post(self, board: int, value: object) -> bool:
+        """Replace a board's content, unless it does not fit."""
+        text = json.dumps(value, separators=(",", ":")).encode()
+        data = _BOARD_HEAD.pack(len(text), zlib.crc32(text)) + text
+        if len(data) > self.layout.boards[board]:
+            return False
+        at = _BOARDS_AT + sum(self.layout.boards[:board])
+        self._map[at : at + len(data)] = data
+        return True
+
+
+class RingReader:
+    """Reads with pread, not mmap: a file that someone cuts short must not kill the collector."""
+
+    def __init__(self, path: str, layout: Layout) -> None:
+        self.layout = layout
+        self._fd = os.open(path, os.O_RDWR | os.O_NOFOLLOW | os.O_NONBLOCK)
+        self._heads: dict[int, bytes] = {}
+        if os.fstat(self._fd).st_size != layout.size or os.pread(self._fd, len(MAGIC), 0) != MAGIC:
+            self.close()
+            raise DamagedRing(path)
+        # The last record taken. It lives in the file, so that a new collector goes on from there.
+        self.bookmark: tuple[int, ...] = layout.record.unpack(self._read(_BOOKMARK_AT, layout.record.size))
+
+    def close(self) -> None:
+        os.close(self._fd)
+
+    def slot(self) -> tuple[int, ...] | None:
+        """The records written, then the fields given to `show`. None while there is no whole value."""
+        size = self.layout.slot.size
+        for _ in range(8):
+            data = self._read(_SLOT_AT, size)
+            fields = self.layout.slot.unpack(data)
+            if fields[0] and fields[0] == fields[-1] and data == self._read(_SLOT_AT, size):
+                return fields[1:-1]
+        return None
+
+    def take(self, written: int) -> list[tuple[int, ...]]:
+        """The records after the bookmark that still survive, each with its number first and last."""
+        _, _, record, capacity, _ = self.layout
+        first = max(self.bookmark[0], written - capacity)
+        if first >= written:
+            return []
+        start, count = first % capacity, written - first
+        before_wrap = min(count, capacity - start)
+        data = self._read(self.layout.ring_at + start * record.size, before_wrap * record.size)
+        data += self._read(self.layout.ring_at, (count - before_wrap) * record.size)
+        latest = self.slot()
+        # The writer may have come round while the copy was made, and be ahead of its slot.
+        overwritten = (latest[0] if latest else written) - capacity + capacity // 16
+        records = [
+            fields
+            for number, fields in enumerate(record.iter_unpack(data), first + 1)
+            if fields[0] == number == fields[-1] and number > overwritten
+        ]
+        if records:
+            self.bookmark = records[-1]
+            os.pwrite(self._fd, record.pack(*self.bookmark), _BOOKMARK_AT)
+        return records
+
+    def news(self, board: int) -> Any:
+        """A board's content if it has changed since the last call, or else None."""
+        at = _BOARDS_AT + sum(self.layout.boards[:board])
+        head = self._read(at, _BOARD_HEAD.size)
+        length, checksum = _BOARD_HEAD.unpack(head)
+        if head == self._heads.get(board) or not 0 < length <= self.layout.boards[board] - len(head):
+            return None
+        text = self._read(at + len(head), length)
+        if zlib.crc32(text) != checksum:
+            return None  # being rewritten
+        self._heads[board] = head
+        try:
+            return json.loads(text)
+        except ValueError as error:
+            raise DamagedRing(str(error)) from error
+
+    def _read(self, at: int, size: int) -> bytes:
+        data = os.pread(self._fd, size, at) if size else b""
+        if len(data) != size:
+            raise DamagedRing("cut short")
+        return data

@@ -1,0 +1,71 @@
+"""The private per-user folder in which running jobs keep their rings and sockets."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import stat
+from collections.abc import Iterator
+
+from .errors import UserError
+
+JOB_VARIABLE = "DDPTOP_JOB_DIR"  # tells the probe where its rings go
+JOB_FILE = "job.json"
+END_FILE = "end.json"
+LOCK_FILE = "collector.lock"
+LOG_FILE = "collector.log"
+SOCKET_FILE = "collector.sock"
+ASK_SUFFIX = ".ask"  # a FIFO on which a process takes the collector's requests
+
+
+def candidates() -> list[str]:
+    """XDG_RUNTIME_DIR is not among them: a batch job and a login on the same node disagree on it."""
+    chosen = os.environ.get("DDPTOP_RUNTIME_DIR")
+    if chosen:
+        return [os.path.abspath(chosen)]
+    return [f"{base}/ddptop-{os.getuid()}" for base in ("/dev/shm", "/tmp")]
+
+
+def is_private(folder: str) -> bool:
+    try:
+        info = os.lstat(folder)
+    except OSError:
+        return False
+    return stat.S_ISDIR(info.st_mode) and info.st_uid == os.getuid() and not info.st_mode & 0o022
+
+
+def make_job_folder(name: str) -> str:
+    reasons = []
+    for base in candidates():
+        try:
+            os.makedirs(base, 0o700, exist_ok=True)
+            if not is_private(base):
+                reasons.append(f"{base} is a link, or another user can write to it")
+                continue
+            folder = os.path.join(base, name)
+            os.mkdir(folder, 0o700)
+        except OSError as error:
+            reasons.append(f"{base}: {error.strerror}")
+        else:
+            return folder
+    raise UserError(
+        f"no usable runtime folder ({'; '.join(reasons)}). "
+        "Set DDPTOP_RUNTIME_DIR to a folder of your own on a local disk."
+    )
+
+
+def job_folders() -> list[str]:
+    found = []
+    for base in filter(is_private, candidates()):
+        found += [os.path.join(base, name) for name in sorted(os.listdir(base))]
+    return list(filter(is_private, found))
+
+
+@contextlib.contextmanager
+def socket_address(folder: str) -> Iterator[str]:
+    """The collector's socket, by a path that fits the 108 bytes of a Unix address however deep it lies."""
+    fd = os.open(folder, os.O_PATH | os.O_DIRECTORY)
+    try:
+        yield f"/proc/self/fd/{fd}/{SOCKET_FILE}"
+    finally:
+        os.close(fd)

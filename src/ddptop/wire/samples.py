@@ -1,0 +1,261 @@
+"""The samples that travel from a collector to viewers and into recordings.
+
+Everything that one node saw in one second is a `Tick`. Dataclasses are encoded as maps and grow by
+fields with defaults. Named tuples are the frequent rows: they are encoded as arrays and never change.
+Only `Tick.at_us` is a point in time. All else is a duration, so nodes need no common clock.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from .profiles import Profile
+
+
+class Frame(NamedTuple):
+    file: str
+    line: int
+    function: str
+    user: bool = False  # in the user's own code, not in a library
+    source: str = ""
+
+
+class Sync(NamedTuple):
+    """A rank's visit to a collective. `group` and `seq` are the same on every rank that takes part."""
+
+    group: int  # a `Group.key`, or 0
+    seq: int  # for send and recv, the peer's rank in the group, or -1 for any
+    op: str  # one of `codes.OPS`
+    nbytes: int = 0
+
+
+class Span(NamedTuple):
+    """A stretch of one rank's time. It ends with a batch, a sync point or an optimizer step.
+
+    A rank's spans follow each other with no gap. The time blocked in `sync` is `us[BLOCKED]`.
+    """
+
+    us: tuple[int, ...]  # by phase; trailing zeros may be left out
+    steps: int = 0  # optimizer steps that ended in it
+    batches: int = 0
+    sync: Sync | None = None
+    loader: int = -1  # the loader that its data wait belongs to
+    worker: int = -1  # the worker that owed the batch
+    items: int = 0  # elements in the batch's first tensor
+    flags: int = 0
+
+
+class Now(NamedTuple):
+    """What a rank is in the middle of, by the host's clock."""
+
+    phase: int
+    for_us: int
+    open_us: tuple[int, ...] = ()  # by phase: time since the last span, less the phase in progress
+    sync: Sync | None = None  # the latest that it entered
+    loader: int = -1
+    worker: int = -1
+
+
+class Usage(NamedTuple):
+    """A process as /proc shows it."""
+
+    state: str  # R, S, D, T and so on; X once it is gone
+    cpu_pct: int | None = None
+    io_kb_s: int | None = None  # for a worker, reads; for a rank, reads and writes
+    memory_mb: int | None = None  # private memory
+
+
+class WorkerRow(NamedTuple):
+    id: int
+    pid: int
+    state: int  # one of the worker states in `codes`
+    for_ms: int | None
+    outstanding: int | None = None  # batches asked of it that the rank has not taken off the queue
+    parked: int | None = None  # taken off the queue, but waiting for an earlier batch
+    ready: int | None = None  # fetched and not yet used, parked ones included
+    usage: Usage | None = None
+
+
+class SlowFetch(NamedTuple):
+    worker: int
+    ms: int
+    indices: tuple[int, ...]  # the slowest sample, or the batch's first samples if fetched as one
+
+
+@dataclass
+class LoaderTick:
+    """One loader's live workers, and the fetches that they finished during the tick."""
+
+    id: int
+    workers: list[WorkerRow] = field(default_factory=list)
+    next_worker: int | None = None
+    fetch_us: list[int] = field(default_factory=list)  # each fetch, to two significant digits
+    cpu_us: int = 0  # of those fetches: on a core
+    delay_us: int = 0  # and runnable, but waiting for a core
+    slow: list[SlowFetch] = field(default_factory=list)
+    mount: str | None = None  # where the files that the workers have open lie
+
+
+@dataclass
+class RankTick:
+    rank: int
+    steps: int = 0  # totals after the last span
+    batches: int = 0
+    spans: list[Span] = field(default_factory=list)
+    now: Now | None = None
+    usage: Usage | None = None
+    loaders: list[LoaderTick] = field(default_factory=list)
+    allocator_mb: list[tuple[int, int]] = field(default_factory=list)  # allocated and reserved, per GPU
+
+
+@dataclass
+class Pass:
+    """One of the first iterations over a loader."""
+
+    hashes: list[str | None] = field(default_factory=list)  # of its first batches; None if unreadable
+    sampler_epoch: int | None = None  # of a shuffling DistributedSampler
+    trained: bool = False
+
+
+@dataclass
+class LoaderFacts:
+    id: int
+    where: Frame | None = None  # the line that made it
+    dataset: str = ""
+    sampler: str = ""
+    iterable: bool = False
+    num_workers: int | None = None
+    batch_size: int | None = None
+    prefetch_factor: int | None = None
+    persistent: bool = False
+    passes: list[Pass] = field(default_factory=list)
+    epochs: int = 0  # iterations begun
+    last_length: int | None = None  # batches in the latest iteration that ran out
+
+
+@dataclass
+class Group:
+    key: int
+    name: str
+    ranks: list[tuple[int, int]]  # inclusive ranges
+    backend: str = ""
+    timeout_s: float | None = None
+
+
+@dataclass
+class RankFacts:
+    """What seldom changes about a rank. Sent on change, and repeated now and then."""
+
+    rank: int
+    pid: int | None = None
+    world_size: int | None = None
+    clock: str = "host"  # or "cuda", or "estimate" without a probe
+    torch: str | None = None
+    gpus: list[str] = field(default_factory=list)  # UUIDs
+    loaders: list[LoaderFacts] = field(default_factory=list)
+    groups: list[Group] = field(default_factory=list)
+    replicas: int | None = None  # key of the group that its gradients are averaged over
+    model_parallel: bool = False
+    cores: int | None = None  # that it may run on
+    threads: int | None = None  # in torch's intra-op pool
+    killed_workers: list[tuple[int, str]] = field(default_factory=list)  # pid and signal
+    problems: list[str] = field(default_factory=list)  # hooks that are off, and why
+
+
+@dataclass
+class Stack:
+    """A process's training thread at one moment, innermost frame first."""
+
+    rank: int
+    frames: list[Frame]
+    worker: int = -1
+    loader: int = -1
+    origin: str = "py-spy"  # or "inside"
+
+
+@dataclass
+class Lines:
+    """How often each line of user code was the innermost one, over a burst of stack samples."""
+
+    rank: int
+    samples: int
+    counts: list[tuple[int, Frame, int]]  # phase, line, count
+    worker: int = -1
+    loader: int = -1
+
+
+@dataclass
+class Flight:
+    """The oldest unfinished collective of each group, from a stalled rank's flight recorder."""
+
+    rank: int
+    pending: list[Sync]
+
+
+@dataclass
+class GpuFacts:
+    index: int
+    uuid: str
+    name: str | None = None
+    memory_mb: int | None = None
+    power_limit_w: int | None = None
+    max_clock_mhz: int | None = None
+    unknown: dict[str, str] = field(default_factory=dict)  # field to NVML's reason
+
+
+class GpuReading(NamedTuple):
+    gpu: int  # a `GpuFacts.index`
+    utilization_pct: int | None = None
+    memory_mb: int | None = None
+    power_w: int | None = None
+    temperature_c: int | None = None
+    clock_mhz: int | None = None
+    reasons: int | None = None  # NVML's clock event bits
+    processes: tuple[GpuProcess, ...] = ()
+
+
+class GpuProcess(NamedTuple):
+    pid: int
+    memory_mb: int | None = None
+    foreign: str | None = None  # its name, only if it is proven not to belong to the job
+
+
+class HostReading(NamedTuple):
+    cores: float | None = None  # that the job may use, after affinity and cgroup quota
+    free_cores: float | None = None
+    memory_free_mb: int | None = None  # until the nearer of the cgroup's limit and the machine's
+    shm_used_mb: int | None = None
+    shm_total_mb: int | None = None
+
+
+@dataclass
+class JobFacts:
+    id: str
+    host: str = ""
+    source: str = "probe"  # or "outside", or "trace"
+    command: list[str] = field(default_factory=list)  # with secrets masked
+
+
+@dataclass
+class End:
+    exit_code: int | None = None  # negative for a signal
+
+
+@dataclass
+class Tick:
+    node: str  # the writer: one per `ddptop run`
+    at_us: int  # Unix time on that node
+    attempt: int = 0
+    job: JobFacts | None = None
+    facts: list[RankFacts] = field(default_factory=list)
+    ranks: list[RankTick] = field(default_factory=list)
+    gpu_facts: list[GpuFacts] = field(default_factory=list)
+    gpus: list[GpuReading] = field(default_factory=list)
+    host: HostReading | None = None
+    stacks: list[Stack] = field(default_factory=list)
+    lines: list[Lines] = field(default_factory=list)
+    flights: list[Flight] = field(default_factory=list)
+    profiles: list[Profile] = field(default_factory=list)
+    notices: dict[str, str] = field(default_factory=dict)  # topic to text; empty text withdraws it
+    end: End | None = None
