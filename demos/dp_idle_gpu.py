@@ -1,0 +1,28 @@
+"""Only the encoder is under nn.DataParallel, so the other GPUs idle while the first runs a heavy head."""
+
+import sys
+
+import torch
+from torch import nn
+from toy_data import RandomImages, shared_loader
+from toy_models import CLASSES
+from training_loop import join, parse_options, train
+
+
+def main() -> None:
+    options = parse_options(__doc__, fix="put the head under nn.DataParallel too")
+    if torch.cuda.device_count() < 2:
+        sys.exit(f"This demo needs 2 GPUs or more, and PyTorch sees {torch.cuda.device_count()}.")
+    job = join(options)
+    encoder = nn.Sequential(nn.Conv2d(3, 128, 3, padding=1), nn.ReLU())
+    layers = [nn.Conv2d(128, 128, 7, padding=3) for _ in range(12)]
+    head = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(128, CLASSES))
+    if job.fixed:
+        model = nn.DataParallel(nn.Sequential(encoder, head))
+    else:
+        model = nn.Sequential(nn.DataParallel(encoder), head)
+    train(job, model.to(job.device), shared_loader(job, RandomImages(side=128), num_workers=2))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,79 @@
+"""The demo scripts: what each one plants, and the command that starts it."""
+
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from ddptop.wire.errors import UserError
+
+
+@dataclass(frozen=True)
+class Demo:
+    name: str
+    script: str
+    summary: str
+    ranks: int
+    launcher: Literal["torchrun", "python"]
+    code: str | None  # None for the healthy demo
+    cause: str | None  # None also where it depends on how many cores the machine has
+
+
+def _demo(name: str, finding: str, summary: str, ranks: int = 2, spawns: bool = False) -> Demo:
+    code, _, cause = finding.partition("/")
+    launcher: Literal["torchrun", "python"] = "python" if spawns or ranks == 1 else "torchrun"
+    return Demo(name, name.replace("-", "_") + ".py", summary, ranks, launcher, code or None, cause or None)
+
+
+DEFAULT = "stalls"
+
+DEMOS: dict[str, Demo] = {
+    demo.name: demo
+    for demo in (
+        _demo("stalls", "slow-input/slow-samples", "a few of one rank's files are on slow storage"),
+        _demo("healthy", "", "a balanced job with nothing to fix"),
+        _demo("heavy-transforms", "slow-input", "mp.spawn; one worker each decodes big images", spawns=True),
+        _demo("no-workers", "slow-input/no-workers", "each rank loads its own batches"),
+        _demo("too-few-workers", "slow-input/too-few-workers", "one busy worker, and free cores", ranks=1),
+        _demo("io-bound", "slow-input/io-bound", "workers wait for an object store"),
+        _demo("cpu-starved", "slow-input/cpu-starved", "four workers pinned to one core", ranks=1),
+        _demo("worker-restart", "slow-input/worker-restart", "new workers for every short epoch"),
+        _demo("slow-rank", "slow-compute/one-rank", "one rank's forward pass is slower"),
+        _demo("uneven-batches", "slow-compute/rotating", "all wait for whoever drew large images"),
+        _demo("slow-logging", "host-pause/code", "rank 0 blocks on uploading metrics"),
+        _demo("gc-pauses", "host-pause/gc", "garbage collection walks a large heap"),
+        _demo("recompiles", "host-pause/compile", "torch.compile starts over for each value", ranks=1),
+        _demo("big-gradients", "comm-bound/transfer", "much gradient for little arithmetic"),
+        _demo("missing-no-sync", "comm-bound/missing-no-sync", "accumulation without no_sync"),
+        _demo("stuck-worker", "hang/stuck-worker", "a worker needs a lock that was held at fork"),
+        _demo("uneven-inputs", "hang/uneven-inputs", "one rank's shard runs out early"),
+        _demo("mismatched-collective", "hang/mismatched-collective", "a barrier on rank 0 alone", ranks=3),
+        _demo("missing-rank", "hang/missing-rank", "one rank waits for a reply that never comes"),
+        _demo("stopped-rank", "hang/rank-stopped", "one rank gets SIGSTOP"),
+        _demo("dead-link", "hang/transport", "a gradient exchange that never ends"),
+        _demo("same-validation", "duplicate-data/across-ranks", "validation has no DistributedSampler"),
+        _demo("repeated-stream", "duplicate-data/across-workers", "each worker yields the whole stream"),
+        _demo("no-set-epoch", "repeated-order/no-set-epoch", "every epoch has the same shuffle"),
+        _demo("memory-leak", "memory/growth", "a tensor kept from every step", ranks=1),
+        _demo("killed-worker", "memory/worker-killed", "a worker gets SIGKILL"),
+        _demo("full-shm", "memory/shm", "prefetching fills a small, private /dev/shm", ranks=1),
+        _demo("dp-inference", "data-parallel/overhead", "DataParallel slows inference (2 GPUs)", ranks=1),
+        _demo("dp-idle-gpu", "idle-gpu/imbalance", "a GPU idles under DataParallel (2 GPUs)", ranks=1),
+    )
+}
+
+
+def command(demo: Demo, extra_args: Sequence[str] = ()) -> list[str]:
+    torchrun = ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node", str(demo.ranks)]
+    launcher = torchrun if demo.launcher == "torchrun" else []
+    return [sys.executable, *launcher, str(_script_path(demo)), *extra_args]
+
+
+def _script_path(demo: Demo) -> Path:
+    package = Path(__file__).resolve().parents[1]
+    in_wheel, in_checkout = package / "demos", package.parent.parent / "demos"
+    for folder in (in_wheel, in_checkout):
+        if (folder / demo.script).is_file():
+            return folder / demo.script
+    raise UserError(f"The demo script {demo.script} is missing from {in_wheel}. Install ddptop again.")
