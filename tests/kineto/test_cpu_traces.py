@@ -1,0 +1,77 @@
+"""Traces that the installed torch writes for a real two-rank gloo job."""
+
+import subprocess
+import sys
+
+import pytest
+from made_traces import blocked_us, phase_totals, spans_of
+
+from ddptop.kineto.reader import read_profile
+from ddptop.kineto.ticks import read_traces
+from ddptop.present.kernels import collective_rows, kernel_figures, kernel_lines
+from ddptop.wire import codes
+
+JOB = """
+import sys, time, torch, torch.distributed as dist
+from torch.profiler import ProfilerActivity, profile, schedule
+
+folder, rank = sys.argv[1], int(sys.argv[2])
+dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=2)
+
+class Data(torch.utils.data.Dataset):
+    def __len__(self):
+        return 4
+    def __getitem__(self, index):
+        time.sleep(0.25 * rank)
+        return torch.ones(8)
+
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(8, 8))
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+for name, plan in (("marked", schedule(wait=0, warmup=1, active=3, repeat=1)), ("unmarked", None)):
+    export = lambda profiler: profiler.export_chrome_trace(f"{folder}/{name}/{rank}.json")
+    activities = [ProfilerActivity.CPU]
+    with profile(activities=activities, schedule=plan, record_shapes=True, on_trace_ready=export) as profiler:
+        for batch in torch.utils.data.DataLoader(Data()):
+            model(batch).sum().backward()
+            optimizer.step()
+            if plan:
+                profiler.step()
+    dist.barrier()
+dist.destroy_process_group()
+"""
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("gloo")
+    for name in ("marked", "unmarked"):
+        (folder / name).mkdir()
+    ranks = [subprocess.Popen([sys.executable, "-c", JOB, folder, str(rank)]) for rank in range(2)]
+    try:
+        assert [rank.wait(180) for rank in ranks] == [0, 0]
+    finally:
+        for rank in ranks:
+            rank.kill()
+    return folder
+
+
+@pytest.mark.parametrize(("name", "steps"), [("marked", 3), ("unmarked", 4)])
+def test_the_rank_that_loads_slowly_arrives_last(folder, name, steps):
+    ticks = read_traces([folder / name])
+    assert [profile.steps for profile in ticks[0].profiles] == [steps, steps]
+    assert ("trace-steps" in ticks[0].notices) == (name == "unmarked")
+    waiting, late = phase_totals(ticks, 0), phase_totals(ticks, 1)
+    assert late[codes.DATA] >= steps * 250_000
+    assert max(waiting) == waiting[codes.BLOCKED]
+    blocked = [sum(blocked_us(span) for span in spans_of(ticks, rank) if span.sync) for rank in range(2)]
+    assert blocked[0] > blocked[1]
+    last = collective_rows(ticks[0].profiles)[-1]
+    assert (last.op, last.nbytes, last.last_rank) == ("all_reduce", (8 * 8 + 8) * 4, 1)
+    assert ticks[0].facts[1].loaders[0].num_workers == 0
+
+
+def test_a_cpu_window_shows_operators(folder):
+    profile = read_profile(folder / "unmarked" / "0.json")
+    assert kernel_figures(profile) is None
+    assert profile.gloo_us > 0
+    assert "aten::addmm" in "".join(line.plain for line in kernel_lines([profile], 0, 80))
