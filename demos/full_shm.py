@@ -11,7 +11,16 @@ from training_loop import distribute, join, parse_options, train
 
 INSIDE = "DEMO_HAS_PRIVATE_SHM"
 UNSHARE = ["unshare", "--mount", "--map-current-user", "--keep-caps", "sh", "-c"]
-MOUNT = "mount -t tmpfs -o size=64m tmpfs /dev/shm"
+# The old folders stay in view, as a launcher or a profiler may be using one to talk to this job.
+MOUNT = """(
+    cd /dev/shm && mount -t tmpfs -o size=64m tmpfs /dev/shm || exit
+    for folder in */; do
+        if [ -d "$folder" ]; then
+            mkdir "/dev/shm/$folder" && mount --no-canonicalize --bind "$folder" "/dev/shm/$folder"
+        fi
+    done
+    exit 0
+)"""
 
 
 def restart_with_private_shm() -> None:

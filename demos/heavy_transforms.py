@@ -37,7 +37,7 @@ def run_rank(rank: int, options: Options, paths: list[Path]) -> None:
 
 def main() -> None:
     options = parse_options(__doc__, fix="transform every image once, before training")
-    with temporary_images(count=128, side=640, seed=0) as paths:
+    with temporary_images(count=128, side=448, seed=0) as paths:
         ranks = mp.spawn(run_rank, (options, paths), nprocs=RANKS, join=False)
         try:
             while not ranks.join():

@@ -8,7 +8,7 @@ CLASSES = 10
 
 
 def small_cnn() -> nn.Module:
-    """About 20 ms a step on one core, for 16 images of 32 by 32."""
+    """About 30 ms a step on one core, for 16 images of 32 by 32."""
     return nn.Sequential(
         _block(3, 16),
         _block(16, 32),

@@ -6,6 +6,7 @@ import itertools
 import multiprocessing
 import os
 import time
+import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from datetime import timedelta
@@ -59,6 +60,7 @@ def join(options: Options, url: str = "env://", rank: int = 0, world_size: int =
     torch.set_num_threads(1)
     torch.manual_seed(rank)
     multiprocessing.set_start_method("fork", force=True)  # any other worker takes seconds to start
+    warnings.filterwarnings("ignore", "This DataLoader will create")  # more workers than cores, on purpose
 
     device, backend = torch.device("cpu"), "gloo"
     if torch.cuda.device_count() >= world_size:

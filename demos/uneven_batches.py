@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 from toy_data import BATCH
-from toy_models import CLASSES, small_cnn
+from toy_models import CLASSES, Offloaded
 from training_loop import distribute, join, parse_options, train
 
 
@@ -24,10 +24,16 @@ class MixedSizes(Dataset):
         return torch.rand(BATCH, 3, side, side), torch.randint(CLASSES, (BATCH,))
 
 
+class PerPixel(Offloaded):
+    def forward(self, images: Tensor) -> Tensor:
+        self.step_s = 25e-6 * images.shape[2] * images.shape[3]
+        return super().forward(images)
+
+
 def main() -> None:
     job = join(parse_options(__doc__, fix="group by size, so that all ranks get large images together"))
     batches = MixedSizes(size_seed=0 if job.fixed else job.rank)
-    train(job, distribute(job, small_cnn()), DataLoader(batches, batch_size=None, num_workers=1))
+    train(job, distribute(job, PerPixel()), DataLoader(batches, batch_size=None, num_workers=1))
 
 
 if __name__ == "__main__":
