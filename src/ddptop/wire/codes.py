@@ -43,4 +43,5 @@ IDLE = 1
 FETCHING = 2
 DONE = 3
 DEAD = 4
-WORKER_STATES = ("starting", "idle", "fetching", "done", "dead")
+UNKNOWN = 5
+WORKER_STATES = ("starting", "idle", "fetching", "done", "dead", "unknown")

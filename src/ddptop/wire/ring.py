@@ -20,10 +20,10 @@ from .codes import PHASES
 
 MAGIC = b"ddptopR1"
 _BOOKMARK_AT = 64
-_SLOT_AT = 512
+_SLOT_AT = 704
 _BOARDS_AT = 1024
 _BOARD_HEAD = struct.Struct("<II")  # length, checksum
-MAX_INDICES = 16
+MAX_INDICES = 64
 
 
 class Layout(NamedTuple):
@@ -61,7 +61,7 @@ WORKER = Layout(
     struct.Struct("<QQqhQ"),
     # number, wall_ns, cpu_ns, delay_ns, count of indices, indices, number
     struct.Struct(f"<Qqqqh{MAX_INDICES}qQ"),
-    capacity=128,
+    capacity=96,
     boards=(16384,),
 )
 

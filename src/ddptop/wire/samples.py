@@ -25,7 +25,7 @@ class Sync(NamedTuple):
     """A rank's visit to a collective. `group` and `seq` are the same on every rank that takes part."""
 
     group: int  # a `Group.key`, or 0
-    seq: int  # for send and recv, the peer's rank in the group, or -1 for any
+    seq: int  # for send and recv, the peer's rank, or -1 for any
     op: str  # one of `codes.OPS`
     nbytes: int = 0
 
@@ -80,7 +80,7 @@ class WorkerRow(NamedTuple):
 class SlowFetch(NamedTuple):
     worker: int
     ms: int
-    indices: tuple[int, ...]  # the slowest sample, or the batch's first samples if fetched as one
+    indices: tuple[int, ...]  # of the batch's first samples
 
 
 @dataclass
@@ -88,7 +88,7 @@ class LoaderTick:
     """One loader's live workers, and the fetches that they finished during the tick."""
 
     id: int
-    workers: list[WorkerRow] = field(default_factory=list)
+    workers: list[WorkerRow] | None = None  # None leaves the last list standing
     next_worker: int | None = None
     fetch_us: list[int] = field(default_factory=list)  # each fetch, to two significant digits
     cpu_us: int = 0  # of those fetches: on a core

@@ -1,0 +1,94 @@
+"""Makes sense of raw stacks: whose code each frame is, and which phase of training a stack shows."""
+
+from __future__ import annotations
+
+import linecache
+import os
+import re
+from collections.abc import Iterable, Sequence
+from concurrent.futures import TimeoutError as FutureTimeout
+
+from ..wire import codes
+from ..wire.samples import Frame
+from ..wire.text import mask, printable
+from .background import in_thread
+
+RawFrame = tuple[str, int, str]  # file, line, function
+
+_INSTALLED = re.compile(r"/(site|dist)-packages/")
+_STANDARD = re.compile(r"/lib(64)?/python3\.\d+t?/")
+_GENERATED = re.compile(r"^<|/torchinductor_|/bin/[^/.]+$")
+_PROBE = re.compile(r"/ddptop/(probe|wire)/")
+_MAX_FRAMES = 48
+
+# Where a stack shows a phase: part of the file's path, and the functions, if not all of them.
+# The first that matches any frame wins.
+_SIGNS: tuple[tuple[int, str, tuple[str, ...]], ...] = (
+    (codes.DATA, "/torch/utils/data/dataloader.py", ("__next__", "__iter__")),
+    (codes.DATA, "/torchdata/stateful_dataloader/", ("__next__", "__iter__")),
+    (codes.COMPILE, "/torch/_dynamo/convert_frame.py", ()),
+    (codes.BLOCKED, "/torch/distributed/distributed_c10d.py", ()),
+    (codes.BLOCKED, "/torch/nn/parallel/distributed.py", ("_sync_buffers",)),
+    (codes.BACKWARD, "/torch/autograd/__init__.py", ("backward", "grad")),
+    (codes.FORWARD, "/torch/nn/modules/module.py", ("_call_impl",)),
+    (codes.OPTIMIZER, "/torch/optim/optimizer.py", ("wrapper",)),
+)
+
+
+def phase_of(frames: Sequence[RawFrame]) -> int:
+    for phase, path, functions in _SIGNS:
+        if any(path in file and (not functions or name in functions) for file, _, name in frames):
+            return phase
+    return codes.HOST
+
+
+def is_fetching(frames: Iterable[RawFrame]) -> bool:
+    return any(name == "fetch" and file.endswith("/_utils/fetch.py") for file, _, name in frames)
+
+
+class Sources:
+    """Reads frames for one process."""
+
+    def __init__(self, pid: int, script: str | None) -> None:
+        try:
+            self._cwd = os.readlink(f"/proc/{pid}/cwd")
+        except OSError:
+            self._cwd = "/"
+        # A script that was installed with pip is still the user's, and so are the files beside it.
+        self._home = os.path.dirname(os.path.join(self._cwd, script)) + "/" if script else None
+        self._unreadable: set[str] = set()
+
+    def stack(self, raw: Sequence[RawFrame]) -> list[Frame]:
+        kept = list(self._own(raw))[:_MAX_FRAMES]
+        return [self.with_source(frame) if frame.user else frame for frame in kept]
+
+    def innermost(self, raw: Sequence[RawFrame]) -> Frame | None:
+        """The innermost frame of the user's own, or failing that of a library other than torch."""
+        frames = list(self._own(raw))
+        third_party = (
+            frame for frame in frames if _INSTALLED.search(frame.file) and "/torch/" not in frame.file
+        )
+        return next((frame for frame in frames if frame.user), None) or next(third_party, None)
+
+    def with_source(self, frame: Frame) -> Frame:
+        if frame.file in self._unreadable:
+            return frame
+        try:
+            line = in_thread(lambda: linecache.getline(frame.file, frame.line)).result(timeout=0.5)
+        except (FutureTimeout, ValueError):
+            self._unreadable.add(frame.file)
+            return frame
+        return frame._replace(source=printable(mask(line.strip()))[:160])
+
+    def _own(self, raw: Sequence[RawFrame]) -> Iterable[Frame]:
+        for file, line, function in raw:
+            if not _PROBE.search(file):
+                path = file if file.startswith("<") else os.path.normpath(os.path.join(self._cwd, file))
+                yield Frame(printable(path), line, printable(function), self._is_users(path))
+            if function == "_worker_loop":
+                return  # beyond it lie the frames that a forked worker inherited
+
+    def _is_users(self, path: str) -> bool:
+        if self._home and path.startswith(self._home) and _INSTALLED.search(self._home):
+            return True
+        return not (_INSTALLED.search(path) or _STANDARD.search(path) or _GENERATED.search(path))

@@ -1,0 +1,126 @@
+"""The jobs in this user's runtime folder."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import json
+import os
+import shutil
+from dataclasses import dataclass, field
+
+import msgspec
+
+from ..wire import runtime
+from ..wire.errors import UserError
+from ..wire.samples import End
+from . import procfs
+
+
+@dataclass
+class Job:
+    id: str
+    folder: str
+    node: str
+    pid: int  # of the command
+    started: int  # that process's start time, as /proc gives it
+    launcher: int | None = None  # the pid of `ddptop run`
+    launcher_started: int | None = None
+    command: list[str] = field(default_factory=list)  # with secrets masked
+    aliases: list[str] = field(default_factory=list)
+    source: str = "probe"
+    recording: str | None = None
+    attempt: int = 0
+    max_bytes: int = 1 << 30
+
+    def save(self) -> None:
+        _write(self.folder, runtime.JOB_FILE, self)
+
+    def is_running(self) -> bool:
+        return procfs.is_alive(self.pid, self.started)
+
+    def has_launcher(self) -> bool:
+        return self.launcher is not None and procfs.is_alive(self.launcher, self.launcher_started)
+
+    def mark_ended(self, exit_code: int | None) -> None:
+        with contextlib.suppress(OSError):
+            _write(self.folder, runtime.END_FILE, End(exit_code))
+
+    def ending(self) -> End | None:
+        try:
+            return msgspec.json.decode(procfs.read(os.path.join(self.folder, runtime.END_FILE)), type=End)
+        except msgspec.DecodeError:
+            return None
+
+    def remove(self) -> None:
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+    def lock(self) -> int | None:
+        """Take the collector's lock, which the kernel frees when its holder dies. None if it is held."""
+        fd = os.open(os.path.join(self.folder, runtime.LOCK_FILE), os.O_RDWR | os.O_CREAT, 0o600)
+        try:
+            fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            os.close(fd)
+            return None
+        return fd
+
+    def has_collector(self) -> bool:
+        fd = self.lock()
+        if fd is not None:
+            os.close(fd)
+        return fd is None
+
+
+def _write(folder: str, name: str, value: Job | End) -> None:
+    # The standard library's JSON can carry a path that is not UTF-8.
+    path = os.path.join(folder, name)
+    with open(path + ".new", "w") as file:
+        json.dump(vars(value), file)
+    os.rename(path + ".new", path)
+
+
+def load(folder: str) -> Job | None:
+    try:
+        with open(os.path.join(folder, runtime.JOB_FILE)) as file:
+            return msgspec.convert(json.load(file), Job)
+    except (OSError, ValueError, msgspec.ValidationError):
+        return None
+
+
+def running() -> list[Job]:
+    """Also clears away what was left by jobs whose launcher and collector were killed."""
+    jobs = []
+    for folder in runtime.job_folders():
+        job = load(folder)
+        if job is not None and job.is_running():
+            jobs.append(job)
+        elif job is not None and not job.has_launcher():
+            with contextlib.suppress(OSError):
+                if not job.has_collector():
+                    job.remove()
+    return jobs
+
+
+def choose(jobs: list[Job], wanted: str | None) -> Job:
+    """The job that `wanted` names: by id or alias, by the pid of any of its processes, or by a prefix."""
+    if not jobs:
+        prefix = "no job is running" if wanted is None else f"no job matches {wanted!r}, and none is running"
+        raise UserError(f"{prefix} for this user on this host. Start one with `ddptop run -- COMMAND`.")
+    matches = jobs
+    if wanted is not None:
+        pid = int(wanted) if wanted.isdecimal() else 0
+        matches = (
+            [job for job in jobs if job.id == wanted]
+            or [job for job in jobs if wanted in job.aliases]
+            or [job for job in jobs if pid and (pid == job.launcher or procfs.descends_from(pid, job.pid))]
+            or [job for job in jobs if job.id.startswith(wanted)]
+        )
+    if len(matches) == 1:
+        return matches[0]
+    if not matches:
+        cause = f"no job matches {wanted!r}"
+    else:
+        cause = "several jobs are running" if wanted is None else f"{wanted!r} matches several jobs"
+    listing = "".join(f"\n  {job.id}  pid {job.pid}  {' '.join(job.command)[:80]}" for job in matches or jobs)
+    raise UserError(f"{cause}. Name one of these by its id or pid:{listing}")

@@ -1,0 +1,130 @@
+"""Gathers all that can be seen of a job on this node into ticks."""
+
+from __future__ import annotations
+
+import copy
+import socket
+import time
+
+from ..wire import ring
+from ..wire.samples import End, Flight, GpuFacts, JobFacts, Lines, Stack, Tick
+from ..wire.text import printable
+from . import procfs
+from .background import Repeated
+from .host import HostMeter
+from .jobs import Job
+from .nvml import Nvml
+from .roster import Roster
+from .stacks import Stacks
+
+_FACTS_EVERY = 30  # ticks; repeating them lets a reader begin anywhere, and survive a damaged chunk
+_WORKERS_EVERY = 5
+_NVML_PATIENCE_S = 10
+_MEMORY_DUTY = 0.002  # of a core, for walking workers' page tables
+
+
+class Node:
+    def __init__(self, job: Job, attempt: int) -> None:
+        self.roster = Roster(job.folder, attempt)
+        self.stacks = Stacks(job.folder)
+        self._facts = JobFacts(job.id, printable(socket.gethostname()), job.source, job.command)
+        self._node = job.node
+        self._host = HostMeter(job.pid)
+        self._nvml = Repeated(Nvml(job.pid).sample)
+        self._memory = Repeated(self._measure_worker_memory)
+        self._memory_turn = 0
+        self._gpu_facts: list[GpuFacts] = []
+        self._notices: dict[str, str] = {}
+        self._ticks = 0  # in this attempt
+        self._repeat: set[int] = set()
+        # The wall clock can be stepped, so it is read once.
+        self._epoch_us = time.time_ns() // 1000 - time.monotonic_ns() // 1000
+
+    def poll(self) -> None:
+        self.roster.poll()
+        self.stacks.poll(self.roster.ranks)
+
+    def ask_for_queues(self) -> None:
+        """Shortly before a tick, so that the ranks' answers are fresh for it."""
+        for rank in self.roster.ranks.values():
+            if rank.loaders or rank.facts.gpus:
+                rank.tell("queues")
+
+    def tick(self, detailed: bool, notices: dict[str, str], end: End | None = None) -> Tick:
+        attempt = self.roster.attempt
+        self.roster.poll()
+        self.roster.settle()
+        if self.roster.attempt != attempt:
+            self._ticks = 0
+        full = self._ticks % _FACTS_EVERY == 0 or self._ticks == 1 or end is not None
+        tick = Tick(self._node, self._epoch_us + time.monotonic_ns() // 1000, self.roster.attempt, end=end)
+        tick.job = self._facts if full else None
+        tick.host = self._host.reading()
+        self._add_ranks(tick, full, detailed or self._ticks % _WORKERS_EVERY == 0)
+        self._add_stacks(tick)
+        notices = {
+            **notices,
+            **self.roster.notices,
+            **self._add_gpus(tick, full),
+            "stacks": self.stacks.notice,
+        }
+        tick.notices = {
+            topic: printable(text)
+            for topic, text in notices.items()
+            if (full and text) or text != self._notices.get(topic, "")
+        }
+        self._notices.update(notices)
+        self._memory.take()
+        if self._ticks % _WORKERS_EVERY == 0:
+            self.roster.sweep()
+        self._ticks += 1
+        return tick
+
+    def _add_ranks(self, tick: Tick, full: bool, detailed: bool) -> None:
+        repeat, self._repeat = self._repeat, set()
+        for number, rank in list(self.roster.ranks.items()):
+            try:
+                tick.ranks.append(rank.tick(number, detailed))
+            except ring.DamagedRing as error:
+                self.roster.refuse(rank.pid, error)
+                continue
+            if full or rank.facts_changed or number in repeat:
+                tick.facts.append(copy.copy(rank.facts))
+            if rank.facts_changed:
+                self._repeat.add(number)
+            rank.facts_changed = False
+
+    def _add_stacks(self, tick: Tick) -> None:
+        for sample in self.stacks.take():
+            if isinstance(sample, Stack):
+                tick.stacks.append(sample)
+            elif isinstance(sample, Lines):
+                tick.lines.append(sample)
+            elif isinstance(sample, Flight):
+                tick.flights.append(sample)
+
+    def _add_gpus(self, tick: Tick, full: bool) -> dict[str, str]:
+        waited_s = self._nvml.waiting_s
+        sample = self._nvml.take()
+        if sample is None:
+            return {"gpu": "No GPU readings: NVML does not answer."} if waited_s > _NVML_PATIENCE_S else {}
+        tick.gpus = sample.readings
+        if full or sample.facts != self._gpu_facts:
+            tick.gpu_facts = self._gpu_facts = copy.deepcopy(sample.facts)
+        return {"gpu": sample.problem}
+
+    def _measure_worker_memory(self) -> None:
+        """A few workers in turn, new ones first, then a rest that keeps the cost within its share."""
+        meters = [
+            worker.meter
+            for rank in list(self.roster.ranks.values())
+            for loader in list(rank.loaders.values())
+            for worker in list(loader.workers.values())
+        ]
+        self._memory_turn = (self._memory_turn + 1) % max(1, len(meters))
+        began = time.thread_time()
+        for meter in [each for each in meters if each.private_mb is None][:8] or meters[self._memory_turn :][
+            :1
+        ]:
+            meter.private_mb = procfs.private_mb(meter.pid)
+        time.sleep(min(10, (time.thread_time() - began) / _MEMORY_DUTY))

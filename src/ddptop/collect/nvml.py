@@ -1,0 +1,126 @@
+"""GPU readings through NVML. Any call can fail, and that costs its own field alone."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..wire.samples import GpuFacts, GpuProcess, GpuReading
+from ..wire.text import printable
+from . import procfs
+
+
+@dataclass
+class GpuSample:
+    facts: list[GpuFacts] = field(default_factory=list)
+    readings: list[GpuReading] = field(default_factory=list)
+    problem: str = ""
+
+
+class Nvml:
+    def __init__(self, job_pid: int) -> None:
+        self._job_pid = job_pid
+        self._devices: list[tuple[Any, GpuFacts]] | None = None
+        self._problem = ""
+
+    def sample(self) -> GpuSample:
+        if self._devices is None:
+            self._devices = self._discover()
+        readings = [self._reading(handle, facts) for handle, facts in self._devices]
+        return GpuSample([facts for _, facts in self._devices], self._name_foreign(readings), self._problem)
+
+    def _discover(self) -> list[tuple[Any, GpuFacts]]:
+        import pynvml
+
+        self._api = pynvml
+        try:
+            pynvml.nvmlInit()
+            count = pynvml.nvmlDeviceGetCount()
+        except pynvml.NVMLError as error:
+            absent = error.value in (pynvml.NVML_ERROR_LIBRARY_NOT_FOUND, pynvml.NVML_ERROR_DRIVER_NOT_LOADED)
+            self._problem = "No GPU readings: " + (
+                "no NVIDIA driver here." if absent else f"NVML says {error}."
+            )
+            return []
+        self._problem = "" if count else "No GPU readings: the driver sees no GPU."
+        devices = []
+        for index in range(count):
+            try:
+                handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+                facts = GpuFacts(index, _text(pynvml.nvmlDeviceGetUUID(handle)))
+            except pynvml.NVMLError as error:
+                self._problem = f"No readings for GPU {index}: NVML says {error}."
+                continue
+            name = self._ask(facts, "name", pynvml.nvmlDeviceGetName, handle)
+            facts.name = None if name is None else _text(name)
+            facts.max_clock_mhz = self._ask(
+                facts, "top clock", pynvml.nvmlDeviceGetMaxClockInfo, handle, pynvml.NVML_CLOCK_SM
+            )
+            devices.append((handle, facts))
+        return devices
+
+    def _ask(self, facts: GpuFacts, name: str, call: Callable[..., Any], *args: object) -> Any:
+        try:
+            value = call(*args)
+        except self._api.NVMLError as error:
+            facts.unknown = {**facts.unknown, name: str(error)}
+            return None
+        if name in facts.unknown:
+            facts.unknown = {key: why for key, why in facts.unknown.items() if key != name}
+        return value
+
+    def _reading(self, handle: Any, facts: GpuFacts) -> GpuReading:
+        api = self._api
+        rates = self._ask(facts, "utilisation", api.nvmlDeviceGetUtilizationRates, handle)
+        memory = self._ask(facts, "memory", api.nvmlDeviceGetMemoryInfo, handle)
+        if memory is not None and not memory.total:  # unified memory
+            memory = None
+        facts.memory_mb = None if memory is None else memory.total >> 20
+        facts.power_limit_w = _watts(
+            self._ask(facts, "power limit", api.nvmlDeviceGetEnforcedPowerLimit, handle)
+        )
+        processes = self._ask(facts, "processes", api.nvmlDeviceGetComputeRunningProcesses, handle) or []
+        return GpuReading(
+            facts.index,
+            None if rates is None else rates.gpu,
+            None if memory is None else memory.used >> 20,
+            _watts(self._ask(facts, "power", api.nvmlDeviceGetPowerUsage, handle)),
+            self._ask(facts, "temperature", api.nvmlDeviceGetTemperature, handle, api.NVML_TEMPERATURE_GPU),
+            self._ask(facts, "clock", api.nvmlDeviceGetClockInfo, handle, api.NVML_CLOCK_SM),
+            self._ask(facts, "slowdown reasons", self._reasons, handle),
+            tuple(
+                GpuProcess(each.pid, each.usedGpuMemory and each.usedGpuMemory >> 20) for each in processes
+            ),
+        )
+
+    def _reasons(self, handle: Any) -> Any:
+        try:
+            return self._api.nvmlDeviceGetCurrentClocksEventReasons(handle)
+        except (self._api.NVMLError, AttributeError):  # its older name, in an older driver or binding
+            return self._api.nvmlDeviceGetCurrentClocksThrottleReasons(handle)
+
+    def _name_foreign(self, readings: list[GpuReading]) -> list[GpuReading]:
+        """NVML gives the host's pids. Only if one of the job's is among them do the others mean anything."""
+        pids = {each.pid for reading in readings for each in reading.processes}
+        ours = {pid for pid in pids if procfs.descends_from(pid, self._job_pid)}
+        if not ours:
+            return readings
+        names = {pid: printable(os.fsdecode(procfs.read(f"/proc/{pid}/comm")).strip()) for pid in pids - ours}
+        return [
+            reading._replace(
+                processes=tuple(
+                    each._replace(foreign=names.get(each.pid) or None) for each in reading.processes
+                )
+            )
+            for reading in readings
+        ]
+
+
+def _watts(milliwatts: int | None) -> int | None:
+    return None if milliwatts is None else round(milliwatts / 1000)
+
+
+def _text(value: str | bytes) -> str:
+    return printable(value if isinstance(value, str) else value.decode(errors="replace"))

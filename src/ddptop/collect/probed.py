@@ -1,0 +1,214 @@
+"""A rank with the probe in it: its ring, read as samples."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections import deque
+from dataclasses import dataclass, field
+from operator import sub
+from typing import Any, TypeVar
+
+import msgspec
+
+from ..wire import codes, ring
+from ..wire.samples import LoaderFacts, Now, RankFacts, RankTick, Span, Sync
+from ..wire.text import printable
+from . import procfs
+from .frames import RawFrame, Sources
+from .process import Process
+from .workers import Loader, QueueRow
+
+T = TypeVar("T")
+_TOTALS = slice(11, 11 + codes.PHASES)  # of a record
+
+
+@dataclass
+class WindowOutcome:
+    id: int
+    first: int = 0
+    steps: int = 0
+    error: str | None = None
+
+
+@dataclass
+class _Site:
+    stack: list[RawFrame]
+
+
+@dataclass
+class Claims:
+    """The part of the probe's facts that is for the collector alone."""
+
+    rank: int | None = None
+    joined: bool = False  # a process group, which makes `rank` certain
+    script: str | None = None
+    loaders: list[_Site] = field(default_factory=list)
+    window: WindowOutcome | None = None
+
+
+@dataclass
+class _LoaderQueues:
+    workers: list[QueueRow]
+    next: int
+
+
+@dataclass
+class _Queues:
+    loaders: dict[int, _LoaderQueues]
+    allocator_mb: list[tuple[int, int]]
+
+
+class ProbedRank(Process):
+    def __init__(self, pid: int, folder: str) -> None:
+        super().__init__(pid, folder, ring.RANK)
+        self.claims = Claims()
+        self.facts = RankFacts(-1, pid)
+        self.facts_changed = False
+        self.loaders: dict[int, Loader] = {}
+        self.sources = Sources(pid, None)
+        self.gone = False
+        self.steps = self.batches = 0
+        self._folder = folder
+        self._probed_at = time.time()
+        if self.open_ring():
+            self._probed_at = os.stat(os.path.join(folder, f"{pid}{ring.RANK.suffix}")).st_atime
+        self._slot: tuple[int, ...] | None = None
+        self._spans: list[Span] = []
+        self._allocator_mb: list[tuple[int, int]] = []
+        self._step_us = 0
+        self._recent_steps_us: deque[int] = deque(maxlen=16)
+        self._last = self.ring.bookmark if self.ring else (0,) * (12 + codes.PHASES)
+
+    @property
+    def usual_step_s(self) -> float | None:
+        steps = sorted(self._recent_steps_us)
+        return steps[len(steps) // 3] / 1e6 if len(steps) > 2 else None
+
+    def poll(self) -> None:
+        """Read the ring. Raises DamagedRing."""
+        if self.ring is None:
+            return
+        if (facts := self.ring.news(ring.FACTS)) is not None:
+            self._take_facts(facts)
+        if (queues := self.ring.news(ring.QUEUES)) is not None:
+            self._take_queues(_convert(queues, _Queues))
+        for loader in self.loaders.values():
+            loader.open_rings()
+        self._slot = self.ring.slot() or self._slot
+        if self._slot is not None:
+            if not 0 <= self._slot[2] < codes.PHASES:
+                raise ring.DamagedRing("no such phase")
+            for record in self.ring.take(self._slot[0]):
+                self._take_record(record)
+
+    def now(self) -> Now | None:
+        if self._slot is None or self.gone:
+            return None
+        _, since_ns, phase, loader, worker, group, seq, op, nbytes, through_ns, *totals = self._slot
+        for_us = max(0, time.monotonic_ns() - since_ns) // 1000
+        # Before the first batch or forward there are no totals, which the empty tuple says.
+        open_us = (_durations(totals, self._last[_TOTALS]) or (0,)) if through_ns else ()
+        return Now(phase, for_us, open_us, _sync(group, seq, op, nbytes), loader, worker)
+
+    def tick(self, number: int, detailed: bool) -> RankTick:
+        usage = self.meter.usage()
+        if usage is procfs.GONE and not self.gone:
+            self._bury()
+        spans, self._spans = self._spans, []
+        now = self.now()
+        waited_us = sum(sum(span.us[codes.DATA : codes.EPOCH_START + 1]) for span in spans)
+        if now is not None and now.phase in codes.DATA_PHASES:
+            waited_us += now.for_us
+        probed_for_s = time.time() - self._probed_at
+        ticks = [loader.tick(detailed, waited_us > 80_000, probed_for_s) for loader in self.loaders.values()]
+        loaders = [tick for tick in ticks if tick is not None]
+        return RankTick(number, self.steps, self.batches, spans, now, usage, loaders, self._allocator_mb)
+
+    def close(self, remove: bool = True) -> None:
+        for loader in self.loaders.values():
+            loader.update([], -1)
+        super().close(remove)
+
+    def _bury(self) -> None:
+        """Take what the rank left, up to its last mark."""
+        self.poll()
+        now = self.now()
+        if now is not None and any(now.open_us):
+            self._spans.append(Span(now.open_us))
+        self.gone = True
+        self.close()
+
+    def _take_record(self, record: tuple[int, ...]) -> None:
+        last, self._last = self._last, record
+        number, self.steps, self.batches, flags, group, seq, op, nbytes, loader, worker, items = record[:11]
+        us = _durations(record[_TOTALS], last[_TOTALS])
+        steps, batches = max(0, self.steps - last[1]), max(0, self.batches - last[2])
+        if number != last[0] + 1:
+            self._spans.append(Span(us, steps, batches, flags=flags | codes.MERGED))
+            return
+        if not any(us[codes.DATA : codes.EPOCH_START + 1]) and not items:
+            loader = worker = -1
+        self._spans.append(
+            Span(us, steps, batches, _sync(group, seq, op, nbytes), loader, worker, items, flags)
+        )
+        self._step_us += sum(us)
+        if steps or (batches and not self.steps):
+            self._recent_steps_us.append(self._step_us)
+            self._step_us = 0
+
+    def _take_facts(self, posted: Any) -> None:
+        script = self.claims.script
+        self.claims = _convert(posted, Claims)
+        if self.claims.script != script:
+            self.sources = Sources(self.pid, self.claims.script)
+        facts = _convert({**posted, "rank": self.facts.rank, "pid": self.pid}, RankFacts)
+        facts.problems = [printable(problem) for problem in facts.problems]
+        facts.killed_workers = [(pid, printable(name)) for pid, name in facts.killed_workers]
+        for group in facts.groups:
+            group.name = printable(group.name)
+        for loader, site in zip(facts.loaders, self.claims.loaders, strict=True):
+            self._place(loader, site)
+        try:
+            facts.cores = len(os.sched_getaffinity(self.pid))
+        except OSError:
+            facts.cores = self.facts.cores
+        self.facts_changed |= facts != self.facts
+        self.facts = facts
+
+    def _place(self, loader: LoaderFacts, site: _Site) -> None:
+        loader.dataset, loader.sampler = printable(loader.dataset), printable(loader.sampler)
+        known = next((each for each in self.facts.loaders if each.id == loader.id), None)
+        if known is not None:
+            loader.where = known.where
+        elif (frame := self.sources.innermost(site.stack)) is not None:
+            loader.where = self.sources.with_source(frame)
+
+    def _take_queues(self, queues: _Queues) -> None:
+        self._allocator_mb = queues.allocator_mb
+        for number in queues.loaders.keys() - self.loaders.keys():
+            self.loaders[number] = Loader(number, self._folder)
+        for number, loader in self.loaders.items():
+            posted = queues.loaders.get(number, _LoaderQueues([], -1))
+            loader.update(posted.workers, posted.next)
+
+
+def _convert(posted: Any, kind: type[T]) -> T:
+    try:
+        return msgspec.convert(posted, kind, str_keys=True)
+    except msgspec.ValidationError as error:
+        raise ring.DamagedRing(str(error)) from error
+
+
+def _durations(totals_ns: Any, earlier_ns: Any) -> tuple[int, ...]:
+    """Each total is rounded before the difference is taken, so that rounding never adds up."""
+    us = list(map(sub, [ns // 1000 for ns in totals_ns], [ns // 1000 for ns in earlier_ns]))
+    if min(us) < 0:
+        raise ring.DamagedRing("time runs backwards")
+    while us and not us[-1]:
+        us.pop()
+    return tuple(us)
+
+
+def _sync(group: int, seq: int, op: int, nbytes: int) -> Sync | None:
+    return Sync(group, seq, codes.OPS[op], nbytes) if 0 < op < len(codes.OPS) else None

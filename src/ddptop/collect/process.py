@@ -1,0 +1,70 @@
+"""A rank or worker that the collector watches."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import json
+import os
+import threading
+import time
+from typing import Any
+
+from ..wire import ring
+from ..wire.runtime import ASK_SUFFIX
+from .procfs import Meter
+
+_request_ids = itertools.count(time.monotonic_ns())  # unlike any that an earlier collector used
+
+
+class Process:
+    def __init__(self, pid: int, folder: str, layout: ring.Layout) -> None:
+        self.pid = pid
+        self.meter = Meter(pid, is_rank=layout is ring.RANK)
+        self.ring: ring.RingReader | None = None
+        self._layout = layout
+        self._stem = os.path.join(folder, str(pid))
+        self._asking = threading.Lock()
+
+    def open_ring(self) -> bool:
+        if self.ring is None:
+            with contextlib.suppress(FileNotFoundError):
+                self.ring = ring.RingReader(self._stem + self._layout.suffix, self._layout)
+        return self.ring is not None
+
+    def tell(self, op: str, **details: object) -> bool:
+        """Pass a request to the probe's thread in this process, without waiting for it."""
+        try:
+            fd = os.open(self._stem + ASK_SUFFIX, os.O_WRONLY | os.O_NONBLOCK | os.O_NOFOLLOW)
+        except OSError:
+            return False
+        try:
+            os.write(fd, json.dumps({"op": op, **details}).encode() + b"\n")
+        except OSError:
+            return False
+        finally:
+            os.close(fd)
+        return True
+
+    def ask(self, op: str, timeout_s: float) -> Any:
+        """The probe's answer, or None if it is silent, as it is while the GIL is held."""
+        with self._asking:
+            number = next(_request_ids)
+            deadline = time.monotonic() + timeout_s
+            if not self.tell(op, id=number):
+                return None
+            while (reader := self.ring) is not None and time.monotonic() < deadline:
+                time.sleep(0.01)
+                with contextlib.suppress(ring.DamagedRing, OSError):
+                    reply = reader.news(ring.REPLY)
+                    if isinstance(reply, dict) and reply.get("id") == number:
+                        return reply.get("result")
+            return None
+
+    def close(self, remove: bool = True) -> None:
+        reader, self.ring = self.ring, None
+        if reader is not None:
+            reader.close()
+        for suffix in (self._layout.suffix, ASK_SUFFIX) if remove else ():
+            with contextlib.suppress(OSError):
+                os.unlink(self._stem + suffix)

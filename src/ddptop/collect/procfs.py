@@ -1,0 +1,127 @@
+"""One process as /proc shows it. psutil would cost several times as much for each of a node's workers."""
+
+from __future__ import annotations
+
+import os
+import stat
+import time
+from typing import NamedTuple
+
+from ..wire.samples import Usage
+from ..wire.text import printable
+
+_TICKS_PER_S = os.sysconf("SC_CLK_TCK")
+_PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
+GONE = Usage("X")
+
+
+def read(path: str) -> bytes:
+    """Empty if the process is gone or not ours."""
+    try:
+        fd = os.open(path, os.O_RDONLY)
+    except OSError:
+        return b""
+    try:
+        return os.read(fd, 1 << 16)
+    except OSError:
+        return b""
+    finally:
+        os.close(fd)
+
+
+class Stat(NamedTuple):
+    state: str
+    parent: int
+    cpu_ticks: int
+    started: int  # clock ticks after boot; with the pid, it names a process for good
+
+
+def stat_of(pid: int) -> Stat | None:
+    fields = read(f"/proc/{pid}/stat").rpartition(b")")[2].split()
+    if len(fields) < 20 or fields[0] in b"ZX":
+        return None
+    return Stat(fields[0].decode(), int(fields[1]), int(fields[11]) + int(fields[12]), int(fields[19]))
+
+
+def is_alive(pid: int, started: int | None = None) -> bool:
+    now = stat_of(pid)
+    return now is not None and started in (None, now.started)
+
+
+def age_s(started: int) -> float:
+    return time.clock_gettime(time.CLOCK_BOOTTIME) - started / _TICKS_PER_S
+
+
+def descends_from(pid: int, ancestor: int) -> bool:
+    while pid > 1 and pid != ancestor:
+        now = stat_of(pid)
+        pid = now.parent if now else 0
+    return pid == ancestor
+
+
+def private_mb(pid: int) -> int | None:
+    """Memory that no other process shares. It walks the page tables, so it is slow on a large process."""
+    rows = [line.split() for line in read(f"/proc/{pid}/smaps_rollup").splitlines()]
+    sizes = [int(row[1]) for row in rows if row[0] in (b"Private_Clean:", b"Private_Dirty:")]
+    return sum(sizes) >> 10 if sizes else None
+
+
+def mount_in_use(pid: int) -> str | None:
+    """The mount of a file that the process is reading. The file itself is not touched: it might hang."""
+    mounts = [line.split()[1:3] for line in os.fsdecode(read(f"/proc/{pid}/mounts")).splitlines()]
+    try:
+        for fd in sorted(map(int, os.listdir(f"/proc/{pid}/fd")), reverse=True)[:64]:
+            link = f"/proc/{pid}/fd/{fd}"
+            path = os.readlink(link)
+            read_only = not os.lstat(link).st_mode & stat.S_IWUSR
+            if read_only and path.startswith("/") and not path.startswith(("/dev/", "/proc/", "/sys/")):
+                around = [
+                    row for row in mounts if len(row) == 2 and path.startswith(row[0].rstrip("/") + "/")
+                ]
+                point, kind = max(reversed(around), key=lambda row: len(row[0]), default=("", ""))
+                return printable(f"{point} ({kind})") if point else None
+    except OSError:
+        pass  # it closed the file, or ended
+    return None
+
+
+class Meter:
+    """Rates since the previous reading."""
+
+    def __init__(self, pid: int, is_rank: bool) -> None:
+        self.pid = pid
+        first = stat_of(pid)
+        self.started = first.started if first else -1
+        self.private_mb: int | None = None
+        self._is_rank = is_rank
+        self._last: tuple[float, int, int | None] | None = None
+
+    def alive(self) -> bool:
+        return is_alive(self.pid, self.started)
+
+    def usage(self) -> Usage:
+        now = stat_of(self.pid)
+        if now is None or now.started != self.started:
+            return GONE
+        at, moved = time.monotonic(), self._bytes_moved()
+        last, self._last = self._last, (at, now.cpu_ticks, moved)
+        cpu_pct = io_kb_s = None
+        if last is not None and at - last[0] > 0.2:
+            cpu_pct = round((now.cpu_ticks - last[1]) * 100 / _TICKS_PER_S / (at - last[0]))
+            if moved is not None and last[2] is not None:
+                io_kb_s = max(0, round((moved - last[2]) / 1000 / (at - last[0])))
+        return Usage(now.state, cpu_pct, io_kb_s, self._anonymous_mb() if self._is_rank else self.private_mb)
+
+    def _bytes_moved(self) -> int | None:
+        # The process's own file would add in the totals of each child that it reaps.
+        fields = read(
+            f"/proc/{self.pid}/task/{self.pid}/io" if self._is_rank else f"/proc/{self.pid}/io"
+        ).split()
+        if len(fields) < 10:
+            return None
+        read_bytes = max(int(fields[1]), int(fields[9]))  # by read(), or by page faults on a mapped file
+        return read_bytes + int(fields[3]) if self._is_rank else read_bytes
+
+    def _anonymous_mb(self) -> int | None:
+        fields = read(f"/proc/{self.pid}/statm").split()
+        return (int(fields[1]) - int(fields[2])) * _PAGE_BYTES >> 20 if len(fields) > 2 else None

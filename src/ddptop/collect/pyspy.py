@@ -1,0 +1,144 @@
+"""Runs py-spy: never blocking, as that mode has left jobs stopped, and always with a time limit."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+import tempfile
+from collections.abc import Sequence
+from typing import TypeVar
+
+import msgspec
+
+from . import procfs
+from .frames import RawFrame
+
+T = TypeVar("T")
+RATE_HZ = 25
+_LIMIT_S = 4
+
+
+class SpyFailed(Exception):
+    """This attempt failed, and the next may work."""
+
+
+class SpyUnavailable(SpyFailed):
+    """No attempt will work. The message gives the remedy."""
+
+
+class _Frame(msgspec.Struct):
+    name: str
+    filename: str = ""
+    file: str | None = None
+    line: int | None = None
+
+    def raw(self) -> RawFrame:
+        return self.file or self.filename, self.line or 0, self.name
+
+
+class _Thread(msgspec.Struct):
+    frames: list[_Frame]
+
+
+class _Samples(msgspec.Struct):
+    samples: list[list[int]]
+
+
+class _Speedscope(msgspec.Struct):
+    profiles: list[_Samples]
+    shared: _Thread
+
+
+running: set[subprocess.Popen[bytes]] = set()
+
+
+def executable() -> str | None:
+    # pipx and unactivated environments leave ddptop's own scripts off PATH.
+    folders = [sysconfig.get_path("scripts"), os.path.dirname(sys.executable), os.environ.get("PATH", "")]
+    return os.environ.get("DDPTOP_PY_SPY") or shutil.which("py-spy", path=os.pathsep.join(folders))
+
+
+def dump(pid: int) -> list[RawFrame]:
+    """The stack of the thread that trains or fetches, innermost frame first."""
+    threads = _decode(_run(["dump", "--json"], pid, _LIMIT_S), list[_Thread])
+    stacks = [[frame.raw() for frame in thread.frames] for thread in threads if thread.frames]
+    if not stacks:
+        raise SpyFailed("no Python thread")
+    main = max(stacks, key=_importance)
+    if main[0][2] == "_engine_run_backward":  # on CUDA, backward's Python code runs on autograd's thread
+        return next((stack for stack in stacks if stack[-1][2] == "apply"), []) + main
+    return main
+
+
+def record(pid: int, seconds: int, folder: str) -> list[list[RawFrame]]:
+    """A burst of that thread's stacks."""
+    with tempfile.NamedTemporaryFile(dir=folder, suffix=".spy") as file:
+        options = ["record", "--idle", "--format=speedscope", f"--rate={RATE_HZ}", f"--duration={seconds}"]
+        _run([*options, "--output", file.name], pid, 2 * seconds + _LIMIT_S)
+        result = _decode(file.read(), _Speedscope)
+    frames = [frame.raw() for frame in result.shared.frames]
+    threads = [
+        [[frames[index] for index in reversed(sample)] for sample in profile.samples if sample]
+        for profile in result.profiles
+    ]
+    return max(threads, key=lambda samples: max(map(_importance, samples), default=-1), default=[])
+
+
+def _importance(stack: Sequence[RawFrame]) -> int:
+    """py-spy lists threads in no fixed order, and cannot always name them."""
+    names = {name for _, _, name in stack}
+    if "_worker_loop" in names and "_feed" not in names and any("/data" in file for file, _, _ in stack):
+        return 3
+    if stack[-1][2] in ("<module>", "_run_module_as_main"):
+        return 2 if "ddptop_hook" in names else 1
+    return 2 if "ddptop_hook" in names and "_call_impl" in names else 0
+
+
+def _run(arguments: list[str], pid: int, limit_s: float) -> bytes:
+    program = executable()
+    if program is None:
+        raise SpyUnavailable("py-spy is not installed; `pip install py-spy` beside ddptop adds it.")
+    command = [program, *arguments, "--nonblocking", "--full-filenames", "--pid", str(pid)]
+    try:
+        process = subprocess.Popen(
+            command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.PIPE
+        )
+    except OSError as error:
+        raise SpyUnavailable(f"py-spy does not start ({error.strerror}); install it again.") from error
+    running.add(process)
+    try:
+        out, err = process.communicate(timeout=limit_s)
+    except subprocess.TimeoutExpired as error:
+        process.kill()
+        process.wait()
+        raise SpyFailed(f"no answer in {limit_s} s") from error
+    finally:
+        running.discard(process)
+    if process.returncode == 0:
+        return out
+    message = err.decode(errors="replace").strip()
+    if any(sign in message.lower() for sign in ("permission denied", "not permitted")) and procfs.is_alive(
+        pid
+    ):
+        raise SpyUnavailable(f"py-spy may not read the job. {ptrace_remedy()}")
+    raise SpyFailed(message.partition("\n")[0] or f"exit code {process.returncode}")
+
+
+def _decode(data: bytes, kind: type[T]) -> T:
+    try:
+        return msgspec.json.decode(data, type=kind)
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise SpyFailed(f"unreadable output: {error}") from error
+
+
+def ptrace_remedy() -> str:
+    if "KUBERNETES_SERVICE_HOST" in os.environ:
+        return "Add SYS_PTRACE to securityContext.capabilities.add in the pod's container."
+    if os.path.exists("/.dockerenv") or os.path.exists("/run/.containerenv"):
+        return "Start the container with `--cap-add SYS_PTRACE`, or enter it with `docker exec --privileged`."
+    if procfs.read("/proc/sys/kernel/yama/ptrace_scope").strip() not in (b"", b"0"):
+        return "Allow it with `sudo sysctl kernel.yama.ptrace_scope=0`."
+    return 'Allow it with `sudo setcap cap_sys_ptrace+ep "$(which py-spy)"`.'

@@ -1,0 +1,199 @@
+"""Decides when to take stacks, and takes them off the collector's own thread."""
+
+from __future__ import annotations
+
+import time
+from collections import Counter
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import NamedTuple
+
+import msgspec
+
+from ..wire import codes
+from ..wire.samples import Flight, Frame, Lines, Stack, Sync
+from . import pyspy
+from .background import in_thread
+from .frames import RawFrame, Sources, is_fetching, phase_of
+from .probed import ProbedRank
+from .process import Process
+
+_MAX_DUMPS = 4  # at a time
+_MAX_BURSTS = 3
+_BURST_S = 2
+_FLIGHT_AFTER_S = 3
+
+Sample = Stack | Lines | Flight
+
+
+class Target(NamedTuple):
+    rank: int
+    loader: int = -1
+    worker: int = -1
+
+
+class Stacks:
+    def __init__(self, folder: str) -> None:
+        self.notice = ""
+        self._folder = folder
+        self._inside = False
+        self._failures = 0
+        self._jobs: dict[tuple[str, Target], Future[Sample | None]] = {}
+        self._wanted: dict[Target, None] = {}  # an ordered set
+        self._next_dump_s: dict[int, float] = {}  # by rank: how far into its stall
+        self._stall_s: dict[int, float] = {}
+        self._flight_taken: set[int] = set()
+        self._bursts: Counter[Target] = Counter()
+        self._next_burst: dict[Target, float] = {}
+        self._focus: dict[Target, tuple[float, bool]] = {}
+
+    def want_all(self, ranks: dict[int, ProbedRank]) -> None:
+        self._wanted.update(dict.fromkeys(map(Target, ranks)))
+        for number, rank in ranks.items():
+            for loader_id, loader in rank.loaders.items():
+                self._wanted.update(dict.fromkeys(Target(number, loader_id, each) for each in loader.workers))
+
+    def focus(self, target: Target, urgent: bool) -> None:
+        """Sample a culprit for the next few seconds. One that is not urgent gets a few bursts in all."""
+        self._focus[target] = (time.monotonic() + 3, urgent)
+
+    def poll(self, ranks: dict[int, ProbedRank]) -> None:
+        for number, rank in ranks.items():
+            self._watch_for_stall(number, rank)
+        for target in list(self._wanted):
+            if self._running("dump") < _MAX_DUMPS:
+                del self._wanted[target]
+                self._start("dump", target, ranks, self._dump)
+        now = time.monotonic()
+        for target, (until, urgent) in sorted(self._focus.items(), key=lambda item: self._bursts[item[0]]):
+            if now > until:
+                del self._focus[target]
+            elif (urgent or self._bursts[target] < 3) and now >= self._next_burst.get(target, 0):
+                if self._running("burst") < _MAX_BURSTS and self._start("burst", target, ranks, self._burst):
+                    self._bursts[target] += 1
+                    self._next_burst[target] = now + (0 if self._bursts[target] < 6 else 15)
+
+    def take(self) -> list[Sample]:
+        done = [key for key, future in self._jobs.items() if future.done()]
+        return [sample for key in done if (sample := self._jobs.pop(key).result()) is not None]
+
+    def finish(self, timeout_s: float) -> None:
+        """Bursts end with the processes that they watch, so their last samples are worth a short wait."""
+        deadline = time.monotonic() + timeout_s
+        while time.monotonic() < deadline and not all(future.done() for future in self._jobs.values()):
+            time.sleep(0.02)
+        for process in list(pyspy.running):
+            process.kill()
+
+    def _watch_for_stall(self, number: int, rank: ProbedRank) -> None:
+        now = rank.now()
+        stalled_s = now.for_us / 1e6 if now else 0.0
+        if stalled_s < self._stall_s.get(number, 0):
+            self._next_dump_s.pop(number, None)
+            self._flight_taken.discard(number)
+        self._stall_s[number] = stalled_s
+        usual_s = rank.usual_step_s
+        first_s = 2.0 if usual_s is None else max(0.3, 3 * usual_s)
+        if now is None or stalled_s < self._next_dump_s.get(number, first_s):
+            return
+        if now.phase == codes.BLOCKED:  # a victim, most likely, and there may be many
+            if stalled_s < 1:
+                return
+            self._next_dump_s[number] = stalled_s + min(30, 2 * stalled_s)
+        else:
+            self._next_dump_s[number] = stalled_s + (0.8 if stalled_s < 10 else min(10, stalled_s / 5))
+        loader = rank.loaders.get(now.loader) if now.phase in codes.DATA_PHASES else None
+        if loader is not None:
+            owing = now.worker if loader.next_worker is None else loader.next_worker
+            for worker in [owing] if owing >= 0 else list(loader.workers)[:_MAX_DUMPS]:
+                self._wanted[Target(number, now.loader, worker)] = None
+        self._wanted[Target(number)] = None
+        if stalled_s >= _FLIGHT_AFTER_S and rank.facts.groups and number not in self._flight_taken:
+            self._flight_taken.add(number)
+            self._jobs["flight", Target(number)] = in_thread(lambda: _flight(number, rank))
+
+    def _running(self, kind: str) -> int:
+        return sum(key[0] == kind and not future.done() for key, future in self._jobs.items())
+
+    def _start(
+        self,
+        kind: str,
+        target: Target,
+        ranks: dict[int, ProbedRank],
+        take: Callable[[Target, Process, Sources], Sample | None],
+    ) -> bool:
+        rank = ranks.get(target.rank)
+        if rank is None or rank.gone or (kind, target) in self._jobs:
+            return False
+        loader = rank.loaders.get(target.loader)
+        process = rank if target.worker < 0 else loader.workers.get(target.worker) if loader else None
+        if process is None:
+            return False
+        self._jobs[kind, target] = in_thread(lambda: take(target, process, rank.sources))
+        return True
+
+    def _dump(self, target: Target, process: Process, sources: Sources) -> Stack | None:
+        origin, raw = "py-spy", self._spy(process, lambda: [pyspy.dump(process.pid)])
+        if raw is None:
+            origin, raw = "inside", [_stack_inside(process)]
+        frames = sources.stack(raw[0])
+        return Stack(target.rank, frames, target.worker, target.loader, origin) if frames else None
+
+    def _burst(self, target: Target, process: Process, sources: Sources) -> Lines | None:
+        samples = self._spy(process, lambda: pyspy.record(process.pid, _BURST_S, self._folder))
+        if samples is None:
+            samples, deadline = [], time.monotonic() + _BURST_S
+            while time.monotonic() < deadline and (raw := _stack_inside(process)):
+                samples.append(raw)
+                time.sleep(1 / pyspy.RATE_HZ)
+        counts: Counter[tuple[int, Frame]] = Counter()
+        for raw in samples:
+            if (target.worker < 0 or is_fetching(raw)) and (frame := sources.innermost(raw)) is not None:
+                counts[phase_of(raw) if target.worker < 0 else codes.DATA, frame] += 1
+        top = [(phase, sources.with_source(frame), count) for (phase, frame), count in counts.most_common(12)]
+        return Lines(target.rank, len(samples), top, target.worker, target.loader) if samples else None
+
+    def _spy(self, process: Process, take: Callable[[], list[list[RawFrame]]]) -> list[list[RawFrame]] | None:
+        """py-spy's stacks, or None to take them from inside the process."""
+        if self._inside:
+            return None
+        try:
+            stacks = take()
+        except pyspy.SpyUnavailable as error:
+            self._fall_back(str(error))
+        except pyspy.SpyFailed as error:
+            self._failures += process.meter.alive()
+            if self._failures >= 5:
+                self._fall_back(f"py-spy keeps failing ({error}).")
+        else:
+            self._failures = 0
+            return stacks
+        return None
+
+    def _fall_back(self, reason: str) -> None:
+        self._inside = True
+        self.notice = (
+            f"{reason} Until then stacks come from inside the job, which is silent while the GIL is held."
+        )
+
+
+def _stack_inside(process: Process) -> list[RawFrame]:
+    try:
+        return msgspec.convert(process.ask("stack", timeout_s=1), list[RawFrame])
+    except msgspec.ValidationError:
+        return []
+
+
+def _flight(number: int, rank: ProbedRank) -> Flight | None:
+    try:
+        entries = msgspec.convert(rank.ask("flight", timeout_s=2), list[tuple[int, int, str]])
+    except msgspec.ValidationError:
+        return None
+    return Flight(number, [Sync(group, seq, op_of(name)) for group, seq, name in entries])
+
+
+def op_of(profiling_name: str) -> str:
+    """`nccl:_all_gather_base` is an all_gather."""
+    name = profiling_name.replace("_", "")
+    ops = sorted((op for op in codes.OPS if op), key=lambda op: (op != "barrier", -len(op)))
+    return next((op for op in ops if op.replace("_", "") in name), "wait")

@@ -1,0 +1,114 @@
+"""A loader's workers, from the rank's view of their queues and from their own rings."""
+
+from __future__ import annotations
+
+import time
+from collections import deque
+
+from ..wire import codes, ring
+from ..wire.samples import LoaderTick, SlowFetch, WorkerRow
+from . import procfs
+from .process import Process
+
+QueueRow = tuple[int, int, int, int, int]  # id, pid, outstanding, parked, not yet begun
+
+_SLOW_FACTOR = 4
+_SLOW_FLOOR_US = 20_000
+
+
+class Worker(Process):
+    def __init__(self, queue: QueueRow, folder: str) -> None:
+        super().__init__(queue[1], folder, ring.WORKER)
+        self.queue = queue
+        self.state = codes.STARTING
+        self.since_ns: int | None = None
+
+    def fetches(self) -> list[tuple[int, ...]]:
+        try:
+            slot = self.ring.slot() if self.open_ring() and self.ring else None
+            if slot is None or self.ring is None:
+                return []
+            written, self.since_ns, self.state = slot
+            return self.ring.take(written)
+        except ring.DamagedRing:
+            self.state = codes.UNKNOWN
+            return []
+
+    def row(self, probed_for_s: float) -> WorkerRow:
+        number, pid, outstanding, parked, not_begun = self.queue
+        usage = self.meter.usage()
+        state = self.state if 0 <= self.state < len(codes.WORKER_STATES) else codes.UNKNOWN
+        for_ms = None if self.since_ns is None else max(0, time.monotonic_ns() - self.since_ns) // 1_000_000
+        if usage is procfs.GONE:
+            # One that came and went between two looks left no sign of how it ended.
+            state, for_ms = codes.DEAD if state in (codes.IDLE, codes.FETCHING) else codes.DONE, None
+        elif self.since_ns is None:
+            age_s = procfs.age_s(self.meter.started)
+            state, for_ms = (codes.UNKNOWN, None) if age_s > probed_for_s else (state, round(age_s * 1000))
+        ready = None
+        if state != codes.UNKNOWN:
+            ready = max(parked, outstanding + parked - not_begun - (state in (codes.FETCHING, codes.DEAD)))
+        return WorkerRow(number, pid, state, for_ms, outstanding, parked, ready, usage)
+
+
+class Loader:
+    def __init__(self, number: int, folder: str) -> None:
+        self.workers: dict[int, Worker] = {}  # by id
+        self.next_worker: int | None = None
+        self._folder = folder
+        self._tick = LoaderTick(number)
+        self._changed = False
+        self._recent_us: deque[int] = deque(maxlen=32)
+
+    def update(self, queues: list[QueueRow], next_worker: int) -> None:
+        self.next_worker = next_worker if next_worker >= 0 else None
+        pids = {row[1] for row in queues}
+        for number, worker in list(self.workers.items()):
+            if worker.pid not in pids:
+                self._drain(number, worker)
+                worker.close(remove=False)
+                del self.workers[number]
+                self._changed = True
+        for row in queues:
+            if row[0] in self.workers:
+                self.workers[row[0]].queue = row
+            else:
+                self.workers[row[0]] = worker = Worker(row, self._folder)
+                worker.open_ring()
+                self._changed = True
+
+    def open_rings(self) -> None:
+        """A worker removes its ring when it ends, so the file must be opened soon."""
+        for worker in self.workers.values():
+            worker.open_ring()
+
+    def tick(self, detailed: bool, starved: bool, probed_for_s: float) -> LoaderTick | None:
+        for number, worker in self.workers.items():
+            self._drain(number, worker)
+        tick, self._tick = self._tick, LoaderTick(self._tick.id)
+        if self._changed or (self.workers and (detailed or starved)):
+            tick.workers = [worker.row(probed_for_s) for _, worker in sorted(self.workers.items())]
+            tick.next_worker = self.next_worker
+            self._changed = False
+        busy = [worker for worker in self.workers.values() if worker.state == codes.FETCHING]
+        if starved and busy:
+            tick.mount = procfs.mount_in_use(min(busy, key=lambda worker: worker.since_ns or 0).pid)
+        return tick if tick.workers is not None or tick.fetch_us else None
+
+    def _drain(self, number: int, worker: Worker) -> None:
+        tick = self._tick
+        for serial, wall_ns, cpu_ns, delay_ns, count, *indices in worker.fetches():
+            wall_us = max(1, wall_ns // 1000)
+            usual_us = (
+                sorted(self._recent_us)[len(self._recent_us) // 3]
+                if wall_us > _SLOW_FLOOR_US and self._recent_us
+                else wall_us
+            )
+            if wall_us > _SLOW_FACTOR * usual_us and len(tick.slow) < 4:
+                tick.slow.append(SlowFetch(number, wall_us // 1000, tuple(indices[:count])))
+            elif serial == 1:
+                continue  # a new worker's first fetch pays for its imports and page faults
+            self._recent_us.append(wall_us)
+            tick.fetch_us.append(round(wall_us, 2 - len(str(wall_us))))
+            tick.cpu_us += cpu_ns // 1000
+            tick.delay_us += delay_ns // 1000

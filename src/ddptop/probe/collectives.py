@@ -1,0 +1,118 @@
+"""Hooks around explicit collectives."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from threading import get_ident
+from typing import Any
+
+import torch
+
+from ..wire.codes import BLOCKED, COMPUTE_PHASES, FORWARD, HOST, OPS
+from . import groups, private
+from .guard import RAISED, wrap
+from .private import Target
+from .rank import NO_SYNC, SyncFields, rank
+
+Args = tuple[Any, ...]
+
+_RENDEZVOUS, _SEND, _RECV, _WAIT = map(OPS.index, ("rendezvous", "send", "recv", "wait"))
+_launched: weakref.WeakKeyDictionary[Any, SyncFields] = weakref.WeakKeyDictionary()
+_unwaited = [NO_SYNC]
+
+
+def install() -> None:
+    feature = "timing collectives"
+    for op, methods in private.GROUP_METHODS.items():
+        for method in methods:
+            if hasattr(torch.distributed.ProcessGroup, method):
+                before = functools.partial(_enter_launch, OPS.index(op))
+                wrap(feature, Target("torch.distributed", f"ProcessGroup.{method}"), before, _leave_launch)
+    wrap(feature, Target("torch.distributed", "Work.wait"), _enter_wait, leave)
+    for module in ("torch.distributed", "torch.distributed.device_mesh"):
+        wrap(feature, Target(module, "init_process_group"), _enter_rendezvous, _leave_rendezvous)
+
+
+def can_block() -> bool:
+    phase = rank.phase
+    return (phase == HOST or phase in COMPUTE_PHASES) and get_ident() == rank.thread and rank.open()
+
+
+def enter(sync: SyncFields) -> int:
+    """Begin to wait in a collective. Returns the phase for `leave` to go back to."""
+    phase = rank.phase
+    rank.sync = sync
+    _unwaited[0] = NO_SYNC
+    rank.switch(BLOCKED)
+    return phase
+
+
+def leave(phase: int, result: object) -> None:
+    rank.switch(phase, NO_SYNC if result is RAISED else rank.sync)
+
+
+def _enter_launch(op: int, args: Args, kwargs: object) -> tuple[int, Any, groups.Group, int] | None:
+    if not can_block():
+        return None
+    group = groups.known(args[0])
+    seq = group.seq(args[0])
+    nbytes = _nbytes(args[1]) if len(args) > 1 else 0
+    if op in (_SEND, _RECV):
+        peer = args[2] if len(args) > 3 else -1
+        sync = (group.key, group.members[peer] if 0 <= peer < len(group.members) else -1, op, nbytes)
+    else:
+        sync = (group.key, seq + 1, op, nbytes)
+        if rank.phase == FORWARD and "replicas" not in rank.facts and "model_parallel" not in rank.facts:
+            rank.facts["model_parallel"] = True
+            rank.publish()
+    return enter(sync), args[0], group, seq
+
+
+def _leave_launch(token: tuple[int, Any, groups.Group, int], work: Any) -> None:
+    phase, process_group, group, seq = token
+    _, _, op, nbytes = rank.sync
+    advanced = group.seq(process_group) - seq
+    if op in (_SEND, _RECV):
+        group.skew += advanced
+    elif not advanced:
+        group.side_seq += 1
+        rank.sync = (group.side_key(), group.side_seq, op, nbytes)
+    if work is None or work is RAISED:  # NCCL ran it on the current stream, and there will be no wait()
+        leave(phase, work)
+    else:
+        _launched[work] = _unwaited[0] = rank.sync
+        rank.switch(phase)
+
+
+def _enter_wait(args: Args, kwargs: object) -> int | None:
+    return enter(_launched.pop(args[0], (0, 0, _WAIT, 0))) if can_block() else None
+
+
+def _enter_rendezvous(args: Args, kwargs: dict[str, Any]) -> int | None:
+    if not can_block():
+        return None
+    for name in ("rank", "world_size"):
+        if isinstance(kwargs.get(name), int) and kwargs[name] >= 0:
+            rank.facts[name] = kwargs[name]
+    rank.publish()
+    return enter((0, 0, _RENDEZVOUS, 0))
+
+
+def _leave_rendezvous(phase: int, result: object) -> None:
+    leave(phase, result)
+    if result is not RAISED:
+        groups.known(torch.distributed.group.WORLD)
+
+
+def _nbytes(tensors: Any) -> int:
+    if isinstance(tensors, (list, tuple)):
+        return sum(map(_nbytes, tensors))
+    if isinstance(tensors, torch.Tensor) and not tensors.is_sparse:
+        return int(tensors.numel() * tensors.element_size())
+    return 0
+
+
+def is_in_flight(sync: SyncFields) -> bool:
+    """Whether the latest collective was launched and never waited for, as a comm hook's are."""
+    return sync is _unwaited[0]

@@ -1,0 +1,83 @@
+"""Names process groups and their collectives in a way that every rank agrees on."""
+
+from __future__ import annotations
+
+import weakref
+import zlib
+from collections import Counter
+from typing import Any
+
+import torch
+
+from ..wire.ranges import to_ranges
+from . import private
+from .cuda_clock import Capture
+from .rank import rank
+
+
+class Group:
+    def __init__(self, group: Any) -> None:
+        try:
+            members = torch.distributed.get_process_group_ranks(group)
+            self.backend = str(torch.distributed.get_backend(group))
+        except (KeyError, ValueError, RuntimeError):  # made without torch.distributed's own functions
+            members, self.backend = [], ""
+        self.name = str(group.group_name)
+        self.members = members
+        self.skew = 0  # gloo counts sends and receives, which only some ranks make
+        self.side_seq = 0
+        self._timeout_s = private.timeout_s(group)
+        self.key = self._register("")
+        self._side_key = 0
+
+    def seq(self, group: Any) -> int:
+        return private.sequence_number(group) - self.skew
+
+    def side_key(self) -> int:
+        """A group with two backends numbers only the default one's collectives. The rest are counted apart."""
+        self._side_key = self._side_key or self._register("+")
+        return self._side_key
+
+    def _register(self, suffix: str) -> int:
+        if not self.members:
+            return 0
+        ranges = to_ranges(self.members)
+        identity = f"{self.name}{suffix}{ranges}"
+        _generations[identity] += 1  # names are used again after destroy_process_group()
+        key = zlib.crc32(f"{identity}{_generations[identity]}".encode()) or 1
+        facts = {"name": self.name, "ranks": ranges, "backend": self.backend, "timeout_s": self._timeout_s}
+        rank.facts["groups"] = [*rank.facts["groups"][-199:], {"key": key, **facts}]
+        rank.note_membership()
+        return key
+
+
+# Weak, as a reference of ours would keep a destroyed group's threads and communicators alive.
+_groups: weakref.WeakKeyDictionary[Any, Group] = weakref.WeakKeyDictionary()
+_generations: Counter[str] = Counter()
+
+
+def install() -> None:
+    rank.resets += [_groups.clear, _generations.clear]
+    rank.requests["flight"] = _unfinished
+
+
+def known(group: Any) -> Group:
+    found = _groups.get(group)
+    if found is None:
+        found = _groups[group] = Group(group)
+    return found
+
+
+def _unfinished(request: object) -> list[tuple[int, int, str]] | None:
+    """The oldest unfinished collective of each group. A dump holds the GIL, so this is for stalls only."""
+    if Capture.depth:  # NCCL's dump queries CUDA events
+        return None
+    oldest: dict[str, tuple[int, int, str]] = {}
+    groups = {group.name: group for group in _groups.copy().values()}
+    for nccl in {"nccl" in group.backend for group in groups.values()}:
+        for entry in private.unfinished_collectives(nccl):
+            group = groups.get(entry["process_group"][0])
+            if group is not None and not entry.get("is_p2p"):
+                seq = entry["collective_seq_id"]
+                oldest.setdefault(group.name, (group.key, seq, entry["profiling_name"]))
+    return list(oldest.values())

@@ -1,0 +1,108 @@
+"""The one guard between the probe and the job: a hook that fails is turned off and reported."""
+
+from __future__ import annotations
+
+import functools
+import signal
+from collections.abc import Callable
+from typing import Any
+
+from . import private
+
+RAISED = object()  # the result that `after` gets when the wrapped call raised
+
+problems: list[str] = []
+listeners: list[Callable[[], None]] = []
+
+
+def report(feature: str, reason: object) -> None:
+    text = f"{feature} is off: {reason}"[:300]
+    if text not in problems:
+        problems.append(text)
+        for listener in listeners:
+            listener()
+
+
+def _from_signal_handler(error: BaseException) -> bool:
+    """A handler's exception surfaces in whatever code is running, and belongs to the job."""
+    handlers: list[Any] = [signal.getsignal(number) for number in signal.valid_signals()]
+    codes = set()
+    for handler in filter(callable, handlers):
+        handler = getattr(handler, "func", handler)  # functools.partial
+        codes.add(getattr(handler, "__code__", None) or getattr(type(handler).__call__, "__code__", None))
+    trace = error.__traceback__
+    while trace is not None:
+        if trace.tb_frame.f_code in codes:
+            return True
+        trace = trace.tb_next
+    return False
+
+
+class Guard:
+    __slots__ = ("feature", "on")
+
+    def __init__(self, feature: str) -> None:
+        self.feature = feature
+        self.on = True
+
+    def fail(self, error: Exception) -> None:
+        if _from_signal_handler(error):
+            raise error
+        self.on = False
+        report(self.feature, repr(error))
+
+
+def guarded(feature: str, function: Callable[..., object]) -> Callable[..., None]:
+    """`function` as a callback that returns nothing, never raises, and stays out of compiled graphs."""
+    guard = Guard(feature)
+    is_compiling = private.is_dynamo_compiling
+
+    def callback(*args: Any) -> None:
+        if is_compiling() or not guard.on:
+            return
+        try:
+            function(*args)
+        except Exception as error:  # noqa: BLE001
+            guard.fail(error)
+
+    return callback
+
+
+def wrap(
+    feature: str,
+    target: private.Target,
+    before: Callable[..., Any],
+    after: Callable[[Any, Any], None] | None = None,
+) -> None:
+    """Call `before(args, kwargs)` around a torch function and, unless it gave None, `after(it, result)`."""
+    try:
+        owner, name = private.resolve(target)
+        original = getattr(owner, name)
+    except (AttributeError, KeyError):
+        report(feature, f"this torch has no {target.path}")
+        return
+    guard = Guard(feature)
+    is_compiling = private.is_dynamo_compiling
+
+    def ddptop_hook(*args: Any, **kwargs: Any) -> Any:
+        if is_compiling() or not guard.on:
+            return original(*args, **kwargs)
+        token = None
+        try:
+            token = before(args, kwargs)
+        except Exception as error:  # noqa: BLE001
+            guard.fail(error)
+        if token is None or after is None:
+            return original(*args, **kwargs)
+        result = RAISED
+        try:
+            result = original(*args, **kwargs)
+            return result
+        finally:
+            try:
+                after(token, result)
+            except Exception as error:  # noqa: BLE001
+                guard.fail(error)
+
+    private.hide_from_dynamo(ddptop_hook.__code__, and_callees=False)
+    setattr(owner, name, functools.update_wrapper(ddptop_hook, original))

@@ -1,0 +1,51 @@
+"""Puts every hook in place, once torch has been imported."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Iterable, Iterator
+from types import CodeType, FunctionType
+
+import torch
+
+from . import collectives, compute, ddp, devices, groups, guard, loaders, private, window, worker
+from .rank import rank
+
+_MARK = "_ddptop_probed"
+
+
+def install() -> None:
+    if getattr(torch, _MARK, False):
+        return
+    setattr(torch, _MARK, True)
+    guard.listeners.append(rank.publish)
+    os.register_at_fork(after_in_child=rank.after_fork)
+    guard.guarded("hiding from torch.compile", _hide_from_dynamo)()
+    if guard.problems:
+        rank.open()  # to report that, as hooks that torch.compile can see would slow the job
+        return
+    parts = [compute, devices, loaders, worker, window]
+    if torch.distributed.is_available():
+        parts += [groups, collectives, ddp]
+    for part in parts:
+        guard.guarded(part.__name__.rpartition(".")[2], part.install)()
+
+
+def _hide_from_dynamo() -> None:
+    root = __name__.partition(".")[0]
+    for name, module in list(sys.modules.items()):
+        if name.startswith((f"{root}.probe.", f"{root}.wire.")):
+            for code in _codes(vars(module).values(), getattr(module, "__file__", None)):
+                private.hide_from_dynamo(code, and_callees=True)
+
+
+def _codes(members: Iterable[object], file: str | None) -> Iterator[CodeType]:
+    for member in list(members):
+        if isinstance(member, FunctionType):
+            member = member.__code__
+        if isinstance(member, CodeType) and member.co_filename == file:
+            yield member
+            yield from _codes(member.co_consts, file)
+        elif isinstance(member, type) and getattr(sys.modules.get(member.__module__), "__file__", "") == file:
+            yield from _codes(vars(member).values(), file)

@@ -1,0 +1,219 @@
+"""Hooks on the rank's side of a DataLoader."""
+
+from __future__ import annotations
+
+import re
+import sys
+import weakref
+from threading import get_ident
+from typing import Any
+
+import torch
+
+from ..wire import ring
+from ..wire.codes import COMPUTE_PHASES, DATA, EPOCH_START, HOST
+from . import private, window
+from .aide import frames_of
+from .batches import fingerprint, first_tensor_size
+from .guard import RAISED, wrap
+from .private import Target
+from .rank import NO_SYNC, rank
+
+Args = tuple[Any, ...]
+
+_MAX_LOADERS = 24
+_PASSES_KEPT = 3
+_KILLED = re.compile(r"\(pid (\d+)\) is killed by signal: ([^.]+)")
+
+
+class _Origin:
+    """Stands for one DataLoader object. It lives as long as that or any of its iterators."""
+
+    def __init__(self, loader: Any, stack: list[tuple[str, int, str]]) -> None:
+        self.stack = stack
+        self.entry: _Entry | None = None
+        self.settings = {
+            "prefetch_factor": getattr(loader, "prefetch_factor", None),
+            "persistent": bool(getattr(loader, "persistent_workers", False)),
+        }
+
+
+class _Entry:
+    """A loader as the user thinks of it: one that is made anew for each epoch stays the same entry."""
+
+    def __init__(self, number: int, key: object, facts: dict[str, Any]) -> None:
+        self.id = number
+        self.key = key
+        self.facts = {"id": number, **facts, "passes": [], "epochs": 0}
+        self.origin: weakref.ref[_Origin] | None = None
+        self.iterator: weakref.ref[Any] | None = None
+        self.current: dict[str, Any] | None = None  # the pass being fingerprinted
+        self.backwards_before = 0
+        self.hashes_wanted = min(max(4, 2 * facts["num_workers"]), 32)
+
+
+_origins: dict[int, _Origin] = {}
+_entries: list[_Entry] = []
+
+
+def install() -> None:
+    feature = "timing the DataLoader"
+    rank.resets.append(_entries.clear)
+    rank.requests["queues"] = lambda request: _post_queues()
+    wrap(feature, Target("torch.utils.data", "DataLoader.__init__"), lambda args, kwargs: args[0], _made)
+    wrap(feature, Target("torch.utils.data", "DataLoader.__iter__"), _enter_iter, _leave_iter)
+    wrap(feature, private.ITERATOR_INIT, lambda args, kwargs: args if len(args) > 1 else None, _iterator_made)
+    wrap(feature, private.ITERATOR_NEXT, _enter_next, _leave_next)
+    wrap("reporting killed workers", private.WORKER_CHECK, lambda args, kwargs: True, _workers_checked)
+
+
+def _made(loader: Any, result: object) -> None:
+    # Kept beside the loader, not on it, so that it still pickles without the probe.
+    if id(loader) not in _origins:
+        weakref.finalize(loader, _origins.pop, id(loader), None).atexit = False
+    _origins[id(loader)] = _Origin(loader, frames_of(sys._getframe(2), depth=12))
+
+
+def _iterator_made(args: Args, result: object) -> None:
+    iterator, loader = args[:2]
+    if result is not RAISED and rank.thread is not None:
+        if id(loader) not in _origins:  # made before the probe came, or unpickled
+            _made(loader, None)
+            _origins[id(loader)].stack = []
+        iterator._ddptop_origin = _origins[id(loader)]
+        if rank.phase == EPOCH_START and get_ident() == rank.thread:
+            rank.loader = _entry_of(iterator).id
+            rank.switch(EPOCH_START)
+
+
+def _entry_of(iterator: Any) -> _Entry:
+    origin = vars(iterator).get("_ddptop_origin")
+    if origin is None:
+        origin = iterator._ddptop_origin = _Origin(None, [])
+    entry: _Entry | None = origin.entry
+    if entry is None or entry not in _entries:
+        facts = {**private.describe_iterator(iterator), **origin.settings}
+        key = (origin.stack, facts)
+        same = [entry for entry in _entries if entry.key == key]
+        entry = next((entry for entry in same if not entry.origin or entry.origin() is None), None)
+        if entry is None and len(_entries) >= _MAX_LOADERS:
+            entry = (same or _entries)[-1]
+        if entry is None:
+            entry = _Entry(len(_entries), key, {**facts, "stack": origin.stack})
+            _entries.append(entry)
+            rank.facts["loaders"].append(entry.facts)
+            if entry.id == 0:
+                rank.batches = 0  # model calls stood in for batches until now
+            rank.publish()
+        origin.entry, entry.origin = entry, weakref.ref(origin)
+    if entry.iterator is None or entry.iterator() is not iterator:
+        entry.iterator = weakref.ref(iterator)  # a strong one would keep its workers alive
+    return entry
+
+
+def _can_wait() -> bool:
+    phase = rank.phase
+    return (
+        (phase == HOST or phase in COMPUTE_PHASES)
+        and get_ident() == rank.thread
+        and (rank.started or rank.start())
+    )
+
+
+def _enter_iter(args: Args, kwargs: object) -> int | None:
+    if not _can_wait():
+        return None
+    if args[0].num_workers:
+        window.end_before_fork()
+    phase = rank.phase
+    origin = _origins.get(id(args[0]))
+    rank.loader = origin.entry.id if origin and origin.entry else -1
+    rank.worker = -1
+    rank.switch(EPOCH_START)
+    return phase
+
+
+def _leave_iter(phase: int, result: object) -> None:
+    rank.switch(phase, NO_SYNC)
+
+
+def _enter_next(args: Args, kwargs: object) -> tuple[int, _Entry, int] | None:
+    if not _can_wait():
+        return None
+    iterator, phase = args[0], rank.phase
+    if rank.between_steps is not None and phase == HOST:
+        rank.between_steps()
+    entry = _entry_of(iterator)
+    position = private.batches_yielded(iterator)
+    if position == 0:
+        _begin_pass(entry, iterator)
+    rank.loader = entry.id
+    rank.worker = private.owing_worker(iterator.__dict__)
+    rank.switch(DATA if position else EPOCH_START)
+    return phase, entry, position
+
+
+def _leave_next(token: tuple[int, _Entry, int], batch: object) -> None:
+    phase, entry, position = token
+    if batch is RAISED:
+        if sys.exc_info()[0] is StopIteration:
+            rank.phase = EPOCH_START  # it shut its workers down
+            rank.worker = -1
+            entry.facts["last_length"] = position
+        _end_fingerprints(entry)
+        rank.switch(phase, NO_SYNC)
+        return
+    rank.batches += 1
+    rank.switch(phase, NO_SYNC, first_tensor_size(batch))
+    if entry.current is not None:
+        entry.current["hashes"].append(fingerprint(batch))
+        if len(entry.current["hashes"]) >= entry.hashes_wanted:
+            _end_fingerprints(entry)
+
+
+def _begin_pass(entry: _Entry, iterator: Any) -> None:
+    entry.facts["epochs"] += 1
+    entry.facts["last_length"] = None
+    entry.current = None
+    if len(entry.facts["passes"]) < _PASSES_KEPT:
+        sampler, standard = private.sampler_of(iterator), torch.utils.data.DistributedSampler
+        shuffles = getattr(type(sampler), "__iter__", None) is standard.__iter__ and sampler.shuffle
+        # The order follows from this sum alone.
+        entry.current = {
+            "hashes": [],
+            "sampler_epoch": int(sampler.seed + sampler.epoch) if shuffles else None,
+        }
+        entry.backwards_before = rank.backwards
+    rank.publish()
+    _post_queues()
+
+
+def _end_fingerprints(entry: _Entry) -> None:
+    if entry.current is not None:
+        entry.facts["passes"].append({**entry.current, "trained": rank.backwards > entry.backwards_before})
+        entry.current = None
+    rank.publish()
+
+
+def _post_queues() -> None:
+    loaders = {}
+    for entry in list(_entries):
+        # Taking only its dict, this thread never holds the last reference to an iterator.
+        state = getattr(entry.iterator and entry.iterator(), "__dict__", {})
+        try:
+            workers = private.worker_queues(state)
+        except (OSError, IndexError):  # it is shutting down or starting up
+            continue
+        if workers:
+            loaders[entry.id] = {"workers": workers, "next": private.owing_worker(state)}
+    if rank.ring is not None:
+        rank.ring.post(
+            ring.QUEUES, {"loaders": loaders, "allocator_mb": getattr(rank.clock, "allocator_mb", [])}
+        )
+
+
+def _workers_checked(token: bool, result: object) -> None:
+    killed = _KILLED.search(str(sys.exc_info()[1])) if result is RAISED else None
+    if killed and len(rank.facts["killed_workers"]) < 64:
+        rank.facts["killed_workers"].append((int(killed[1]), killed[2]))
+        rank.publish()

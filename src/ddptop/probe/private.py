@@ -1,0 +1,156 @@
+"""Every private torch API that the probe touches. docs/architecture.md lists the versions tried.
+
+A name that is missing raises where it is used, and the guard turns off that one feature.
+"""
+
+from __future__ import annotations
+
+import json
+import sys
+from collections.abc import Callable
+from types import CodeType
+from typing import Any, NamedTuple
+
+import torch
+
+
+class Target(NamedTuple):
+    module: str
+    name: str  # may be dotted
+
+    @property
+    def path(self) -> str:
+        return f"{self.module}.{self.name}"
+
+
+def resolve(target: Target) -> tuple[Any, str]:
+    owner: Any = sys.modules[target.module]
+    *owners, name = target.name.split(".")
+    for part in owners:
+        owner = getattr(owner, part)
+    return owner, name
+
+
+_DDP = "torch.nn.parallel.distributed"
+_LOADER = "torch.utils.data.dataloader"
+_LOADER_PARTS = "torch.utils.data._utils"
+_PROFILER = "torch.autograd.profiler"
+DYNAMO_CALLBACKS = "torch._dynamo.callback"
+
+RUN_BACKWARD = Target("torch.autograd", "_engine_run_backward")
+COMPILE_START = Target(DYNAMO_CALLBACKS, "CompilationCallbackHandler.run_start_callbacks")
+COMPILE_END = Target(DYNAMO_CALLBACKS, "CompilationCallbackHandler.run_end_callbacks")
+DDP_SETUP = Target(_DDP, "_verify_param_shape_across_processes")
+DDP_PRE_FORWARD = Target(_DDP, "DistributedDataParallel._pre_forward")
+DDP_SYNC_BUFFERS = Target(_DDP, "DistributedDataParallel._sync_buffers")
+DDP_REBUILD_BUCKETS = Target("torch.distributed", "Reducer._rebuild_buckets")
+ITERATOR_INIT = Target(_LOADER, "_BaseDataLoaderIter.__init__")
+ITERATOR_NEXT = Target(_LOADER, "_BaseDataLoaderIter.__next__")
+WORKER_LOOP = Target(f"{_LOADER_PARTS}.worker", "_worker_loop")
+MAP_FETCH = Target(f"{_LOADER_PARTS}.fetch", "_MapDatasetFetcher.fetch")
+ITERABLE_FETCH = Target(f"{_LOADER_PARTS}.fetch", "_IterableDatasetFetcher.fetch")
+WORKER_CHECK = Target(f"{_LOADER_PARTS}.signal_handling", "_error_if_any_worker_fails")
+PROFILER_STARTS = (Target(_PROFILER, "_prepare_profiler"), Target(_PROFILER, "_enable_profiler"))
+PROFILER_STOP = Target(_PROFILER, "_disable_profiler")
+
+# ProcessGroup's methods come and go between releases, so those that are absent are passed over.
+GROUP_METHODS = {
+    "all_reduce": ("allreduce", "allreduce_coalesced"),
+    "all_gather": (
+        "allgather", "_allgather_base", "allgather_coalesced", "allgather_into_tensor_coalesced",
+        "all_gather_single", "all_gather_single_coalesced",
+    ),
+    "reduce_scatter": (
+        "reduce_scatter", "_reduce_scatter_base", "reduce_scatter_tensor_coalesced",
+        "reduce_scatter_single", "reduce_scatter_single_coalesced",
+    ),
+    "all_to_all": ("alltoall", "alltoall_base", "all_to_all_single"),
+    "barrier": ("barrier", "monitored_barrier"),
+    "broadcast": ("broadcast",),
+    "reduce": ("reduce",),
+    "gather": ("gather",),
+    "scatter": ("scatter",),
+    "send": ("send",),
+    "recv": ("recv", "recv_anysource"),
+}  # fmt: skip
+
+is_dynamo_compiling: Callable[[], bool] = getattr(torch.compiler, "is_dynamo_compiling", lambda: False)
+
+
+def hide_from_dynamo(code: CodeType, and_callees: bool) -> None:
+    """Keep torch.compile from compiling a frame of ours, which would add graph breaks."""
+    frames = torch._C._dynamo.eval_frame
+    if hasattr(frames, "set_code_exec_strategy"):
+        skip, default = frames._FrameAction.SKIP, frames._FrameAction.DEFAULT
+        frames.set_code_exec_strategy(code, frames._FrameExecStrategy(skip, skip if and_callees else default))
+    else:  # before 2.7
+        frames.skip_code(code)
+
+
+def queue_after_backward(callback: Callable[[], None]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def sequence_number(group: Any) -> int:
+    number: int = group._get_sequence_number_for_group()
+    return number
+
+
+def timeout_s(group: Any) -> float | None:
+    for device in getattr(group, "_device_types", ()):
+        timeout = getattr(getattr(group._get_backend(device), "options", None), "_timeout", None)
+        if timeout is not None:
+            return float(timeout.total_seconds())
+    return None
+
+
+def will_rebuild_buckets(ddp: Any) -> bool:
+    return not ddp._has_rebuilt_buckets and (ddp.static_graph or not ddp.find_unused_parameters)
+
+
+def unfinished_collectives(nccl: bool) -> list[dict[str, Any]]:
+    """Flight recorder entries, oldest first. NCCL has its own recorder; gloo writes to the generic one."""
+    dump = getattr(torch._C._distributed_c10d, "_dump_nccl_trace_json" if nccl else "_dump_fr_trace_json")
+    entries = json.loads(dump(True, True)).get("entries", [])  # with collectives, active ones only
+    return [entry for entry in entries if not entry["retired"] and entry.get("state") != "completed"]
+
+
+def describe_iterator(iterator: Any) -> dict[str, Any]:
+    sampler = iterator._index_sampler
+    return {
+        "dataset": type(iterator._dataset).__name__,
+        "sampler": type(getattr(sampler, "sampler", sampler)).__name__,
+        "iterable": isinstance(iterator._dataset, torch.utils.data.IterableDataset),
+        "num_workers": int(iterator._num_workers),
+        "batch_size": size if isinstance(size := getattr(sampler, "batch_size", None), int) else None,
+    }
+
+
+def sampler_of(iterator: Any) -> Any:
+    return getattr(iterator._index_sampler, "sampler", iterator._index_sampler)
+
+
+def batches_yielded(iterator: Any) -> int:
+    count: int = iterator._num_yielded
+    return count
+
+
+def owing_worker(state: dict[str, Any]) -> int:
+    """The worker whose batch an iterator needs next, given the iterator's `__dict__`; -1 if any will do."""
+    tasks = state.get("_task_info")
+    if not tasks or not state.get("_in_order", True):
+        return -1
+    task = tasks.get(state["_rcvd_idx"])
+    return task[0] if task else -1
+
+
+def worker_queues(state: dict[str, Any]) -> list[list[int]]:
+    """For each live worker: id, pid, and its batches outstanding, parked and not yet begun."""
+    if state.get("_shutdown", True):
+        return []
+    rows = [[number, worker.pid, 0, 0, 0] for number, worker in enumerate(state.get("_workers", ()))]
+    for task in state.get("_task_info", {}).copy().values():  # the training thread may be changing it
+        rows[task[0]][2 if len(task) == 1 else 3] += 1
+    for row, queue in zip(rows, state.get("_index_queues", ())):  # noqa: B905 - Python 3.9 has no `strict`
+        row[4] = queue.qsize()
+    return rows

@@ -1,0 +1,99 @@
+"""Hooks inside a DataLoader worker.
+
+The wrappers keep torch's own names, so a spawned worker unpickles them from its own copy of torch,
+whether or not the probe got there.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from threading import get_ident
+from time import monotonic_ns, thread_time_ns
+from typing import Any
+
+import torch
+
+from ..wire import ring
+from ..wire.codes import DONE, FETCHING, IDLE, STARTING
+from ..wire.runtime import ASK_SUFFIX, JOB_VARIABLE
+from . import aide, private
+from .guard import RAISED, wrap
+from .rank import open_ring, rank
+
+Args = tuple[Any, ...]
+
+
+class _Worker:
+    current: _Worker | None = None
+    tried = False
+
+    def __init__(self, writer: ring.RingWriter) -> None:
+        self.ring = writer
+        self.thread = get_ident()
+        self.fetching = False
+        try:
+            self._schedstat: int | None = os.open("/proc/thread-self/schedstat", os.O_RDONLY)
+        except OSError:
+            self._schedstat = None
+        writer.show(monotonic_ns(), STARTING)
+        aide.start(writer, {}, lambda: self.thread)
+
+    def clocks(self) -> tuple[int, int, int]:
+        """Wall time, time on a core, and time runnable but kept off one."""
+        delay_ns = 0 if self._schedstat is None else int(os.pread(self._schedstat, 96, 0).split()[1])
+        return monotonic_ns(), thread_time_ns(), delay_ns
+
+
+def install() -> None:
+    feature = "watching DataLoader workers"
+    os.register_at_fork(after_in_child=_forget)
+    wrap(feature, private.WORKER_LOOP, lambda args, kwargs: _become_worker(), _retire)
+    wrap(feature, private.ITERABLE_FETCH, _enter_fetch, _leave_fetch)
+    wrap(feature, private.MAP_FETCH, _enter_fetch, _leave_fetch)
+
+
+def _forget() -> None:
+    _Worker.current, _Worker.tried = None, False
+
+
+def _become_worker() -> _Worker | None:
+    rank.reset(None)
+    _Worker.tried = True
+    writer = open_ring(ring.WORKER)
+    _Worker.current = None if writer is None else _Worker(writer)
+    return _Worker.current
+
+
+def _retire(worker: _Worker, result: object) -> None:
+    worker.ring.show(monotonic_ns(), DONE)
+    # Its own job, so that files do not pile up while no collector runs.
+    for suffix in (ring.WORKER.suffix, ASK_SUFFIX):
+        with contextlib.suppress(OSError):
+            os.unlink(os.path.join(os.environ[JOB_VARIABLE], f"{os.getpid()}{suffix}"))
+
+
+def _enter_fetch(args: Args, kwargs: object) -> tuple[_Worker, Any, tuple[int, int, int]] | None:
+    worker = _Worker.current
+    if worker is None and not _Worker.tried and torch.utils.data.get_worker_info() is not None:
+        worker = _become_worker()  # in another library's worker loop
+    if worker is None or worker.fetching or get_ident() != worker.thread:
+        return None
+    worker.fetching = True
+    clocks = worker.clocks()
+    worker.ring.show(clocks[0], FETCHING)
+    return worker, args[1], clocks
+
+
+def _leave_fetch(token: tuple[_Worker, Any, tuple[int, int, int]], batch: object) -> None:
+    worker, indices, (wall_ns, cpu_ns, delay_ns) = token
+    worker.fetching = False
+    now_ns, cpu_now_ns, delay_now_ns = worker.clocks()
+    if batch is not RAISED:
+        indices = indices[: ring.MAX_INDICES] if type(indices) is list else [indices]
+        # Other keys, such as file names, could be private.
+        indices = [index for index in indices if type(index) is int and abs(index) < 1 << 63]
+        padding = [0] * (ring.MAX_INDICES - len(indices))
+        times = (now_ns - wall_ns, cpu_now_ns - cpu_ns, delay_now_ns - delay_ns)
+        worker.ring.append(*times, len(indices), *indices, *padding)
+    worker.ring.show(now_ns, IDLE)
