@@ -10,7 +10,7 @@ from ..wire import codes
 from .collectives import gloo_calls
 from .events import COMM_KERNEL, COPY, GPU_KINDS, KERNEL, OPERATOR, RUNTIME, Events
 from .host import Host
-from .intervals import Floats, Track, overlay, union
+from .intervals import Floats, Track, overlay
 
 LAUNCH_GAP_US = 5000.0  # a GPU that idles for longer is not merely waiting for the next launch
 
@@ -96,13 +96,16 @@ def _device_extent(events: Events, host: Host) -> tuple[float, float]:
     start, end = float(events.start[work].min()), float(events.end[work].max())
     if not len(host.steps.starts):
         return float(host.batches.starts.min(initial=start)), end
-    linked = work & ~np.isnan(events.launched)
-    if linked.any():
-        # Work launched before the window belongs to earlier steps, and would lengthen the first.
-        first_linked = float(events.start[linked].min())
-        backlog = union(events.start[work & ~linked], events.end[work & ~linked])
-        backlog_end = float(backlog.ends[backlog.starts < first_linked].max(initial=-np.inf))
-        start = min(first_linked, max(float(host.steps.starts[0]), backlog_end))
+    start = min(start, float(host.steps.starts[0]))
+    unlinked = np.isnan(events.launched)
+    if (work & ~unlinked).any():
+        # A GPU that runs behind begins with earlier steps' work, which would lengthen the first step.
+        first_linked = float(events.start[work & ~unlinked].min())
+        backlog = events.union(work & unlinked & (events.start < first_linked))
+        lead_us = first_linked - start
+        # It is then busy from the outset. An idle stretch before unlinked work is this step's own.
+        if backlog.length_us > lead_us / 2 and backlog.starts[0] - start < lead_us / 10:
+            start = min(first_linked, float(backlog.ends[-1]))
     # Launches after the last kernel mean that CUPTI's buffers filled, and not that the GPU stopped.
     if not (events.of(RUNTIME) & events.named("Launch") & (events.start > end)).any():
         end = max(end, float(host.steps.ends[-1]))
