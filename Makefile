@@ -12,7 +12,7 @@ demo: .venv/ready
 	$(BIN)/ddptop demo
 
 test: .venv/ready
-	$(BIN)/pytest --numprocesses 2
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 lint: .venv/ready
 	$(BIN)/ruff check .

@@ -11,7 +11,8 @@ import pytest
 from made_traces import blocked_us, phase_totals, spans_of
 
 from ddptop.kineto.ticks import read_traces
-from ddptop.present.kernels import collective_rows, kernel_figures, kernel_lines
+from ddptop.present.figures import kernel_figures
+from ddptop.present.kernels import collective_rows, kernel_lines
 from ddptop.wire import codes
 from ddptop.wire.errors import UserError
 from ddptop.wire.samples import Tick
@@ -102,9 +103,7 @@ def test_a_loader_that_keeps_up_costs_nothing():
     assert ticks[0].facts[0].loaders[0].num_workers is None
     assert "ranks 0-2, 4-7" in ticks[0].notices["trace-ranks"]
     assert not any(span.sync for span in spans_of(ticks, 3))
-    assert {(row.last_rank, row.bandwidth_gb_s) for row in collective_rows(ticks[0].profiles)} == {
-        (None, None)
-    }
+    assert {(row.last_rank, row.bandwidth_gb_s) for row in collective_rows(ticks[0].profiles)} == {(None, None)}
 
 
 def test_steps_follow_a_gpu_that_runs_behind_its_host():

@@ -30,9 +30,7 @@ SAME = {
     "a raw tab in a name": lambda data: data.replace(b"gemm", b"ge\tm"),
     "inf among the args": lambda data: data.replace(b'"device": 0', b'"blocks per SM": inf, "device": 0'),
     "a kernel with no time": lambda data: data.replace(b"[{", b'[{"cat": "kernel", "name": "x"}, {', 1),
-    "a call with no args": lambda data: data.replace(
-        b', "args": {"correlation"', b', "x": {"correlation"', 1
-    ),
+    "a call with no args": lambda data: data.replace(b', "args": {"correlation"', b', "x": {"correlation"', 1),
     "numbers as strings": lambda data: data.replace(b'"dur": 400', b'"dur": "400"'),
 }
 BAD = {

@@ -7,7 +7,8 @@ from made_traces import all_reduce, blocked_us, host, kernel, note, phase_totals
 
 from ddptop.kineto.reader import read_profile
 from ddptop.kineto.ticks import read_traces
-from ddptop.present.kernels import collective_rows, kernel_figures, kernel_lines
+from ddptop.present.figures import kernel_figures
+from ddptop.present.kernels import collective_rows, kernel_lines
 from ddptop.wire import codes
 
 
@@ -51,9 +52,7 @@ def test_the_late_rank_is_blocked_the_shortest(tmp_path, clock_offset_us):
     assert [span.sync for span in syncs(ticks, 0)] == [span.sync for span in syncs(ticks, 1)]
     assert [[blocked_us(span) for span in syncs(ticks, rank)] for rank in (0, 1)] == [[500] * 3, [100] * 3]
     assert ticks[0].facts[0].groups[0].key == syncs(ticks, 0)[0].sync.group
-    assert [(row.last_rank, row.bandwidth_gb_s) for row in collective_rows(ticks[0].profiles)] == [
-        (1, 10)
-    ] * 3
+    assert [(row.last_rank, row.bandwidth_gb_s) for row in collective_rows(ticks[0].profiles)] == [(1, 10)] * 3
 
 
 def test_overlap_that_would_blame_the_wrong_rank_gives_no_sync(tmp_path):
@@ -75,9 +74,7 @@ def test_unequal_runs_of_collectives_are_not_matched(tmp_path):
 
 
 def test_stated_sequence_numbers_match_unequal_runs(tmp_path):
-    ticks = read_ranks(
-        tmp_path, all_reduce(0, 50, Seq=7) + all_reduce(100, 50, Seq=8), all_reduce(120, 30, Seq=8)
-    )
+    ticks = read_ranks(tmp_path, all_reduce(0, 50, Seq=7) + all_reduce(100, 50, Seq=8), all_reduce(120, 30, Seq=8))
     assert [blocked_us(span) for rank in (0, 1) for span in syncs(ticks, rank)] == [50, 30]
 
 

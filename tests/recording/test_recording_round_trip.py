@@ -92,9 +92,7 @@ def test_a_clock_set_back_loses_no_tick(tmp_path):
         writer.write(tick(second))
     writer.write_summary(0, at(6), b"state", b"")
     writer.close(PATIENCE_S)
-    assert read(tmp_path) == [
-        dataclasses.replace(tick(s), at_us=at(10) + n) for n, s in enumerate((10, 5, 6))
-    ]
+    assert read(tmp_path) == [dataclasses.replace(tick(s), at_us=at(10) + n) for n, s in enumerate((10, 5, 6))]
     assert Recording(tmp_path).summary(0, "a", at(11)) == (at(10) + 2, b"state")
 
 

@@ -41,7 +41,7 @@ def connect(job: Job, timeout_s: float, may_start: bool = True) -> socket.socket
                 connection.connect(address)
         except (FileNotFoundError, ConnectionRefusedError):
             connection.close()
-            if time.monotonic() > deadline or not os.path.isdir(job.folder):
+            if time.monotonic() > deadline or not os.path.isdir(job.folder) or _is_over(job):
                 raise
             if may_start and not job.has_collector():
                 start_collector(job)
@@ -49,6 +49,10 @@ def connect(job: Job, timeout_s: float, may_start: bool = True) -> socket.socket
             time.sleep(0.03)
         else:
             return connection
+
+
+def _is_over(job: Job) -> bool:
+    return not job.is_running() and not job.has_collector()
 
 
 class Link:

@@ -65,9 +65,7 @@ class Sources:
     def innermost(self, raw: Sequence[RawFrame]) -> Frame | None:
         """The innermost frame of the user's own, or failing that of a library other than torch."""
         frames = list(self._own(raw))
-        third_party = (
-            frame for frame in frames if _INSTALLED.search(frame.file) and "/torch/" not in frame.file
-        )
+        third_party = (frame for frame in frames if _INSTALLED.search(frame.file) and "/torch/" not in frame.file)
         return next((frame for frame in frames if frame.user), None) or next(third_party, None)
 
     def with_source(self, frame: Frame) -> Frame:

@@ -59,9 +59,7 @@ class HostMeter:
         free = psutil.virtual_memory().available
         for limit, folder, usage_file in self._memory_limits:
             stats = _table(f"{folder}/memory.stat")
-            cached = sum(
-                stats.get(b"total_" + key, stats.get(key, 0)) for key in (b"inactive_file", b"active_file")
-            )
+            cached = sum(stats.get(b"total_" + key, stats.get(key, 0)) for key in (b"inactive_file", b"active_file"))
             free = min(free, limit - _number(f"{folder}/{usage_file}") + cached)
         return max(0, free)
 
@@ -95,9 +93,7 @@ def _memory_limits(pid: int) -> Iterator[tuple[int, str, str]]:
 
 
 def _used_s(folder: str) -> float:
-    return (
-        _table(f"{folder}/cpu.stat").get(b"usage_usec", 0) / 1e6 or _number(f"{folder}/cpuacct.usage") / 1e9
-    )
+    return _table(f"{folder}/cpu.stat").get(b"usage_usec", 0) / 1e6 or _number(f"{folder}/cpuacct.usage") / 1e9
 
 
 def _number(path: str) -> int:

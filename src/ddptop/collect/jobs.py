@@ -7,6 +7,8 @@ import fcntl
 import json
 import os
 import shutil
+import signal
+import time
 from dataclasses import dataclass, field
 
 import msgspec
@@ -14,6 +16,7 @@ import msgspec
 from ..wire import runtime
 from ..wire.errors import UserError
 from ..wire.samples import End
+from ..wire.text import output_line
 from . import procfs
 
 
@@ -32,6 +35,7 @@ class Job:
     recording: str | None = None
     attempt: int = 0
     max_bytes: int = 1 << 30
+    profile_every_s: float | None = None
 
     def save(self) -> None:
         _write(self.folder, runtime.JOB_FILE, self)
@@ -41,6 +45,10 @@ class Job:
 
     def has_launcher(self) -> bool:
         return self.launcher is not None and procfs.is_alive(self.launcher, self.launcher_started)
+
+    def launcher_is_responsive(self) -> bool:
+        now = procfs.stat_of(self.launcher) if self.launcher else None
+        return now is not None and now.started == self.launcher_started and now.state not in "Tt"
 
     def mark_ended(self, exit_code: int | None) -> None:
         with contextlib.suppress(OSError):
@@ -64,6 +72,20 @@ class Job:
             os.close(fd)
             return None
         return fd
+
+    def await_collector(self, timeout_s: float) -> None:
+        """Give it time to close the recording. One that is stuck is killed, so that nothing is left running."""
+        deadline = time.monotonic() + timeout_s
+        with contextlib.suppress(OSError, ValueError):
+            while self.has_collector():
+                if time.monotonic() > deadline:
+                    os.kill(int(procfs.read(os.path.join(self.folder, runtime.LOCK_FILE))), signal.SIGKILL)
+                    return
+                time.sleep(0.01)
+
+    def collector_log(self) -> str:
+        """The last line that a collector wrote, which it does only as it crashes."""
+        return output_line(procfs.read(os.path.join(self.folder, runtime.LOG_FILE)).strip().rpartition(b"\n")[2])
 
     def has_collector(self) -> bool:
         fd = self.lock()

@@ -31,8 +31,8 @@ class Node:
         self._node = job.node
         self._host = HostMeter(job.pid)
         self._nvml = Repeated(Nvml(job.pid).sample)
-        self._memory = Repeated(self._measure_worker_memory)
         self._memory_turn = 0
+        self._memory = Repeated(self._measure_worker_memory)
         self._gpu_facts: list[GpuFacts] = []
         self._notices: dict[str, str] = {}
         self._ticks = 0  # in this attempt
@@ -123,8 +123,6 @@ class Node:
         ]
         self._memory_turn = (self._memory_turn + 1) % max(1, len(meters))
         began = time.thread_time()
-        for meter in [each for each in meters if each.private_mb is None][:8] or meters[self._memory_turn :][
-            :1
-        ]:
+        for meter in [each for each in meters if each.private_mb is None][:8] or meters[self._memory_turn :][:1]:
             meter.private_mb = procfs.private_mb(meter.pid)
         time.sleep(min(10, (time.thread_time() - began) / _MEMORY_DUTY))

@@ -40,9 +40,7 @@ class Nvml:
             count = pynvml.nvmlDeviceGetCount()
         except pynvml.NVMLError as error:
             absent = error.value in (pynvml.NVML_ERROR_LIBRARY_NOT_FOUND, pynvml.NVML_ERROR_DRIVER_NOT_LOADED)
-            self._problem = "No GPU readings: " + (
-                "no NVIDIA driver here." if absent else f"NVML says {error}."
-            )
+            self._problem = "No GPU readings: " + ("no NVIDIA driver here." if absent else f"NVML says {error}.")
             return []
         self._problem = "" if count else "No GPU readings: the driver sees no GPU."
         devices = []
@@ -78,9 +76,7 @@ class Nvml:
         if memory is not None and not memory.total:  # unified memory
             memory = None
         facts.memory_mb = None if memory is None else memory.total >> 20
-        facts.power_limit_w = _watts(
-            self._ask(facts, "power limit", api.nvmlDeviceGetEnforcedPowerLimit, handle)
-        )
+        facts.power_limit_w = _watts(self._ask(facts, "power limit", api.nvmlDeviceGetEnforcedPowerLimit, handle))
         processes = self._ask(facts, "processes", api.nvmlDeviceGetComputeRunningProcesses, handle) or []
         return GpuReading(
             facts.index,
@@ -90,9 +86,7 @@ class Nvml:
             self._ask(facts, "temperature", api.nvmlDeviceGetTemperature, handle, api.NVML_TEMPERATURE_GPU),
             self._ask(facts, "clock", api.nvmlDeviceGetClockInfo, handle, api.NVML_CLOCK_SM),
             self._ask(facts, "slowdown reasons", self._reasons, handle),
-            tuple(
-                GpuProcess(each.pid, each.usedGpuMemory and each.usedGpuMemory >> 20) for each in processes
-            ),
+            tuple(GpuProcess(each.pid, each.usedGpuMemory and each.usedGpuMemory >> 20) for each in processes),
         )
 
     def _reasons(self, handle: Any) -> Any:
@@ -110,9 +104,7 @@ class Nvml:
         names = {pid: printable(os.fsdecode(procfs.read(f"/proc/{pid}/comm")).strip()) for pid in pids - ours}
         return [
             reading._replace(
-                processes=tuple(
-                    each._replace(foreign=names.get(each.pid) or None) for each in reading.processes
-                )
+                processes=tuple(each._replace(foreign=names.get(each.pid) or None) for each in reading.processes)
             )
             for reading in readings
         ]

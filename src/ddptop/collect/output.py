@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import stat
+from collections import deque
 
 from ..wire.text import output_line
 
@@ -15,15 +16,13 @@ class Tail:
         self._link = f"/proc/{pid}/fd/1"
         self._offset = 0
         self._partial = b""
-        self.followed: bool | None = None
 
     def read(self) -> list[str]:
         """New whole lines, then the unfinished last one, which may be empty."""
         try:
             # Opening a pipe or a terminal would steal from its reader.
             info = os.stat(self._link)
-            self.followed = stat.S_ISREG(info.st_mode)
-            if not self.followed or info.st_size == self._offset:
+            if not stat.S_ISREG(info.st_mode) or info.st_size == self._offset:
                 return []
             start = max(self._offset if info.st_size > self._offset else 0, info.st_size - _MAX_BYTES)
             with open(self._link, "rb") as file:
@@ -33,3 +32,10 @@ class Tail:
         lines = ((self._partial if start == self._offset else b"") + data).split(b"\n")
         self._offset, self._partial = start + len(data), lines[-1][-4096:]
         return [output_line(line)[:1000] for line in lines]
+
+
+def append_output(kept: deque[str], lines: list[str]) -> None:
+    """The last line kept was unfinished, and the first of `lines` is what it has become."""
+    if lines and kept:
+        kept.pop()
+    kept.extend(lines)

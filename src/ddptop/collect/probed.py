@@ -85,6 +85,19 @@ class ProbedRank(Process):
         steps = sorted(self._recent_steps_us)
         return steps[len(steps) // 3] / 1e6 if len(steps) > 2 else None
 
+    @property
+    def since_ns(self) -> int | None:
+        """When the phase in progress began, on the monotonic clock."""
+        return None if self._slot is None else self._slot[1]
+
+    def is_still(self, since_ns: int) -> bool:
+        """Whether the phase that began then is in progress at this instant. Any thread may ask."""
+        try:
+            slot = reader.slot() if (reader := self.ring) else None
+        except (OSError, ring.DamagedRing):
+            return False
+        return slot is not None and slot[1] == since_ns
+
     def poll(self) -> None:
         """Read the ring. Raises DamagedRing."""
         if self.ring is None:
@@ -149,9 +162,7 @@ class ProbedRank(Process):
             return
         if not any(us[codes.DATA : codes.EPOCH_START + 1]) and not items:
             loader = worker = -1
-        self._spans.append(
-            Span(us, steps, batches, _sync(group, seq, op, nbytes), loader, worker, items, flags)
-        )
+        self._spans.append(Span(us, steps, batches, _sync(group, seq, op, nbytes), loader, worker, items, flags))
         self._step_us += sum(us)
         if steps or (batches and not self.steps):
             self._recent_steps_us.append(self._step_us)
@@ -164,7 +175,7 @@ class ProbedRank(Process):
             self.sources = Sources(self.pid, self.claims.script)
         facts = _convert({**posted, "rank": self.facts.rank, "pid": self.pid}, RankFacts)
         facts.problems = [printable(problem) for problem in facts.problems]
-        facts.killed_workers = [(pid, printable(name)) for pid, name in facts.killed_workers]
+        facts.killed_workers = [(pid, number, printable(name)) for pid, number, name in facts.killed_workers]
         for group in facts.groups:
             group.name = printable(group.name)
         for loader, site in zip(facts.loaders, self.claims.loaders, strict=True):

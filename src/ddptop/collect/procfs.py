@@ -75,9 +75,7 @@ def mount_in_use(pid: int) -> str | None:
             path = os.readlink(link)
             read_only = not os.lstat(link).st_mode & stat.S_IWUSR
             if read_only and path.startswith("/") and not path.startswith(("/dev/", "/proc/", "/sys/")):
-                around = [
-                    row for row in mounts if len(row) == 2 and path.startswith(row[0].rstrip("/") + "/")
-                ]
+                around = [row for row in mounts if len(row) == 2 and path.startswith(row[0].rstrip("/") + "/")]
                 point, kind = max(reversed(around), key=lambda row: len(row[0]), default=("", ""))
                 return printable(f"{point} ({kind})") if point else None
     except OSError:
@@ -114,9 +112,7 @@ class Meter:
 
     def _bytes_moved(self) -> int | None:
         # The process's own file would add in the totals of each child that it reaps.
-        fields = read(
-            f"/proc/{self.pid}/task/{self.pid}/io" if self._is_rank else f"/proc/{self.pid}/io"
-        ).split()
+        fields = read(f"/proc/{self.pid}/task/{self.pid}/io" if self._is_rank else f"/proc/{self.pid}/io").split()
         if len(fields) < 10:
             return None
         read_bytes = max(int(fields[1]), int(fields[9]))  # by read(), or by page faults on a mapped file

@@ -32,17 +32,19 @@ class Hello:
 
 @dataclass
 class Welcome:
-    state: bytes | None = None  # the model so far
-    incidents: bytes | None = None
+    state: bytes = b""  # the model so far
+    incidents: bytes = b""
     ticks: list[Tick] = field(default_factory=list)
     output: list[str] = field(default_factory=list)
 
 
 @dataclass
 class Request:
-    op: str  # "stacks", "focus" or "profile"
+    op: str  # "stacks", "focus", "profile" or "end"
     ranks: list[int] = field(default_factory=list)
     steps: int = 0
+    targets: list[tuple[int, int, int]] = field(default_factory=list)  # rank, loader and worker
+    exit_code: int | None = None
 
 
 @dataclass
@@ -81,9 +83,7 @@ class Inbox:
             if magic != _MAGIC:
                 raise Damaged("the other side is not ddptop")
             if version != VERSION:
-                raise WrongVersion(
-                    f"the other side speaks protocol {version}, and this ddptop speaks {VERSION}"
-                )
+                raise WrongVersion(f"the other side speaks protocol {version}, and this ddptop speaks {VERSION}")
             del buffer[: _GREETING.size]
             self._greeted = True
         frames = []

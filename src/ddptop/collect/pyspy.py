@@ -103,9 +103,7 @@ def _run(arguments: list[str], pid: int, limit_s: float) -> bytes:
         raise SpyUnavailable("py-spy is not installed; `pip install py-spy` beside ddptop adds it.")
     command = [program, *arguments, "--nonblocking", "--full-filenames", "--pid", str(pid)]
     try:
-        process = subprocess.Popen(
-            command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.PIPE
-        )
+        process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
     except OSError as error:
         raise SpyUnavailable(f"py-spy does not start ({error.strerror}); install it again.") from error
     running.add(process)
@@ -120,9 +118,7 @@ def _run(arguments: list[str], pid: int, limit_s: float) -> bytes:
     if process.returncode == 0:
         return out
     message = err.decode(errors="replace").strip()
-    if any(sign in message.lower() for sign in ("permission denied", "not permitted")) and procfs.is_alive(
-        pid
-    ):
+    if any(sign in message.lower() for sign in ("permission denied", "not permitted")) and procfs.is_alive(pid):
         raise SpyUnavailable(f"py-spy may not read the job. {ptrace_remedy()}")
     raise SpyFailed(message.partition("\n")[0] or f"exit code {process.returncode}")
 

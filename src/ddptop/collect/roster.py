@@ -43,6 +43,10 @@ class Roster:
             process.close(remove=False)
             self.ranks = {number: each for number, each in self.ranks.items() if each is not process}
 
+    def has_newcomers(self) -> bool:
+        self.poll()
+        return bool(self.ranks) and len(self._processes) > len(self.ranks)
+
     def settle(self) -> None:
         """Give new processes their ranks. A rank that changes hands, as in a restart, begins an attempt."""
         seated = {each.pid for each in self.ranks.values()}
@@ -53,13 +57,9 @@ class Roster:
         running = [each for each in self.ranks.values() if not each.gone and each.meter.alive()]
         if any(each.claims.rank is not None for each in running):
             # A rank's own helper inherits RANK, and may run a model, but it is no rank.
-            waiting = [
-                each for each in waiting if each.claims.joined or each.claims.rank not in (None, *self.ranks)
-            ]
+            waiting = [each for each in waiting if each.claims.joined or each.claims.rank not in (None, *self.ranks)]
         seats = _seat([*running, *waiting])
-        moved = any(
-            each.pid in seated and self.ranks.get(number) is not each for number, each in seats.items()
-        )
+        moved = any(each.pid in seated and self.ranks.get(number) is not each for number, each in seats.items())
         if moved or any(self.ranks.get(number, each) is not each for number, each in seats.items()):
             if not self._drained():
                 return
@@ -79,11 +79,7 @@ class Roster:
                 del self._processes[pid]
         for name in self._names():
             stem, suffix = os.path.splitext(name)
-            if (
-                suffix in (ring.WORKER.suffix, ASK_SUFFIX)
-                and stem.isdecimal()
-                and not procfs.is_alive(int(stem))
-            ):
+            if suffix in (ring.WORKER.suffix, ASK_SUFFIX) and stem.isdecimal() and not procfs.is_alive(int(stem)):
                 with contextlib.suppress(OSError):
                     os.unlink(os.path.join(self._folder, name))
 
@@ -102,9 +98,7 @@ class Roster:
         try:
             return os.listdir(self._folder)
         except OSError:
-            self.notices["folder"] = (
-                "The runtime folder is gone, so new ranks, workers and viewers cannot join."
-            )
+            self.notices["folder"] = "The runtime folder is gone, so new ranks, workers and viewers cannot join."
             return []
 
 

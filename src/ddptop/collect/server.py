@@ -7,6 +7,7 @@ import os
 import selectors
 import socket
 import struct
+import time
 from collections.abc import Callable
 
 from ..recording.codec import Damaged, unpack
@@ -51,6 +52,11 @@ class Server:
                 if events & selectors.EVENT_READ:
                     self._receive(key.data)
                 self._flush(key.data)
+
+    def drain(self, timeout_s: float) -> None:
+        deadline = time.monotonic() + timeout_s
+        while any(viewer.unsent for viewer in self.viewers) and time.monotonic() < deadline:
+            self.serve(0.05)
 
     def broadcast(self, update: Update) -> None:
         listening = [viewer for viewer in self.viewers if viewer.hello is not None]

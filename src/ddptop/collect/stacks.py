@@ -6,6 +6,7 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import Future
+from functools import partial
 from typing import NamedTuple
 
 import msgspec
@@ -14,7 +15,7 @@ from ..wire import codes
 from ..wire.samples import Flight, Frame, Lines, Stack, Sync
 from . import pyspy
 from .background import in_thread
-from .frames import RawFrame, Sources, is_fetching, phase_of
+from .frames import RawFrame, is_fetching, phase_of
 from .probed import ProbedRank
 from .process import Process
 
@@ -39,7 +40,7 @@ class Stacks:
         self._inside = False
         self._failures = 0
         self._jobs: dict[tuple[str, Target], Future[Sample | None]] = {}
-        self._wanted: dict[Target, None] = {}  # an ordered set
+        self._wanted: dict[Target, int | None] = {}  # and the start of the stall that each is to show
         self._next_dump_s: dict[int, float] = {}  # by rank: how far into its stall
         self._stall_s: dict[int, float] = {}
         self._flight_taken: set[int] = set()
@@ -62,20 +63,24 @@ class Stacks:
             self._watch_for_stall(number, rank)
         for target in list(self._wanted):
             if self._running("dump") < _MAX_DUMPS:
-                del self._wanted[target]
-                self._start("dump", target, ranks, self._dump)
+                self._start("dump", target, ranks, partial(self._dump, self._wanted.pop(target)))
         now = time.monotonic()
         for target, (until, urgent) in sorted(self._focus.items(), key=lambda item: self._bursts[item[0]]):
             if now > until:
                 del self._focus[target]
-            elif (urgent or self._bursts[target] < 3) and now >= self._next_burst.get(target, 0):
-                if self._running("burst") < _MAX_BURSTS and self._start("burst", target, ranks, self._burst):
-                    self._bursts[target] += 1
-                    self._next_burst[target] = now + (0 if self._bursts[target] < 6 else 15)
+                continue
+            due = (urgent or self._bursts[target] < 3) and now >= self._next_burst.get(target, 0)
+            if due and self._running("burst") < _MAX_BURSTS and self._start("burst", target, ranks, self._burst):
+                self._bursts[target] += 1
+                self._next_burst[target] = now + (0 if self._bursts[target] < 6 else 15)
 
     def take(self) -> list[Sample]:
         done = [key for key, future in self._jobs.items() if future.done()]
-        return [sample for key in done if (sample := self._jobs.pop(key).result()) is not None]
+        samples = [sample for key in done if (sample := self._jobs.pop(key).result()) is not None]
+        for sample in samples:
+            if isinstance(sample, Stack) and sample.stall_age_us is not None:
+                sample.stall_age_us += time.monotonic_ns() // 1000  # `_dump` left minus its start there
+        return samples
 
     def finish(self, timeout_s: float) -> None:
         """Bursts end with the processes that they watch, so their last samples are worth a short wait."""
@@ -106,8 +111,8 @@ class Stacks:
         if loader is not None:
             owing = now.worker if loader.next_worker is None else loader.next_worker
             for worker in [owing] if owing >= 0 else list(loader.workers)[:_MAX_DUMPS]:
-                self._wanted[Target(number, now.loader, worker)] = None
-        self._wanted[Target(number)] = None
+                self._wanted[Target(number, now.loader, worker)] = rank.since_ns
+        self._wanted[Target(number)] = rank.since_ns
         if stalled_s >= _FLIGHT_AFTER_S and rank.facts.groups and number not in self._flight_taken:
             self._flight_taken.add(number)
             self._jobs["flight", Target(number)] = in_thread(lambda: _flight(number, rank))
@@ -120,7 +125,7 @@ class Stacks:
         kind: str,
         target: Target,
         ranks: dict[int, ProbedRank],
-        take: Callable[[Target, Process, Sources], Sample | None],
+        take: Callable[[Target, Process, ProbedRank], Sample | None],
     ) -> bool:
         rank = ranks.get(target.rank)
         if rank is None or rank.gone or (kind, target) in self._jobs:
@@ -129,17 +134,21 @@ class Stacks:
         process = rank if target.worker < 0 else loader.workers.get(target.worker) if loader else None
         if process is None:
             return False
-        self._jobs[kind, target] = in_thread(lambda: take(target, process, rank.sources))
+        self._jobs[kind, target] = in_thread(lambda: take(target, process, rank))
         return True
 
-    def _dump(self, target: Target, process: Process, sources: Sources) -> Stack | None:
+    def _dump(self, since_ns: int | None, target: Target, process: Process, rank: ProbedRank) -> Stack | None:
         origin, raw = "py-spy", self._spy(process, lambda: [pyspy.dump(process.pid)])
         if raw is None:
             origin, raw = "inside", [_stack_inside(process)]
-        frames = sources.stack(raw[0])
-        return Stack(target.rank, frames, target.worker, target.loader, origin) if frames else None
+        if not raw[0] or (since_ns is not None and not rank.is_still(since_ns)):
+            return None  # the stall ended first, so the stack may show something else
+        stack = Stack(target.rank, rank.sources.stack(raw[0]), target.worker, target.loader, origin)
+        stack.stall_age_us = None if since_ns is None else -since_ns // 1000
+        return stack
 
-    def _burst(self, target: Target, process: Process, sources: Sources) -> Lines | None:
+    def _burst(self, target: Target, process: Process, rank: ProbedRank) -> Lines | None:
+        sources = rank.sources
         samples = self._spy(process, lambda: pyspy.record(process.pid, _BURST_S, self._folder))
         if samples is None:
             samples, deadline = [], time.monotonic() + _BURST_S
@@ -172,9 +181,7 @@ class Stacks:
 
     def _fall_back(self, reason: str) -> None:
         self._inside = True
-        self.notice = (
-            f"{reason} Until then stacks come from inside the job, which is silent while the GIL is held."
-        )
+        self.notice = f"{reason} Until then stacks come from inside the job, which is silent while the GIL is held."
 
 
 def _stack_inside(process: Process) -> list[RawFrame]:

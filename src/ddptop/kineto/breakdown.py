@@ -30,9 +30,7 @@ def add_gpu_figures(profile: Profile, events: Events, host: Host, device_names: 
     profile.launch_gaps_us = float(short[list(codes.COMPUTE_PHASES)].sum())
     idle_us = gaps.covered_within(host.labels.starts, host.labels.ends)
     idling = idle_us > 0
-    profile.idle_by_label = rank_by_name(
-        [*events.names, NO_OPERATOR], host.labels.values[idling], idle_us[idling]
-    )
+    profile.idle_by_label = rank_by_name([*events.names, NO_OPERATOR], host.labels.values[idling], idle_us[idling])
 
 
 def rank_operators(events: Events) -> Ranking:

@@ -50,9 +50,7 @@ def group_members(distributed: Distributed) -> dict[str, list[int]]:
     }
 
 
-def read_collectives(
-    events: Events, host: Host, blocked: Track, distributed: Distributed
-) -> list[Collective]:
+def read_collectives(events: Events, host: Host, blocked: Track, distributed: Distributed) -> list[Collective]:
     """In order of their end. `blocked` is the time in which the rank did nothing but communicate."""
     gloo = gloo_calls(events)
     chosen = np.flatnonzero(events.of(COMM_KERNEL) | gloo)

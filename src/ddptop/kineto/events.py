@@ -23,9 +23,7 @@ _KINDS = {
     "gpu_memcpy": COPY, "gpu_memset": COPY, "Memcpy": COPY, "Memset": COPY,
 }  # fmt: skip
 # Traces from before 2022 file annotations as operators.
-_ANNOTATION = (
-    r"^(ProfilerStep#|enumerate\(Data|Optimizer\.|nccl:|gloo:|## |(Distributed)?DataParallel\.forward)"
-)
+_ANNOTATION = r"^(ProfilerStep#|enumerate\(Data|Optimizer\.|nccl:|gloo:|## |(Distributed)?DataParallel\.forward)"
 # NCCL and RCCL, then the collectives that torch's symmetric memory and inference engines bring along.
 _COMMUNICATION = (
     r"^(void )?[nr]ccl\w*Kernel|^(void )?msccl|cross_device_reduce_|(?i:multimem_all_|"
@@ -145,7 +143,6 @@ def _link_launches(events: Events, kept: list[Event]) -> None:
     work_args = decode_args((kept[index].args for index in work), LaunchArgs)
     events.launched[work] = [launched.get(args.correlation, np.nan) for args in work_args]
     devices = (
-        kept[index].pid if args.device is None else args.device
-        for index, args in zip(work, work_args, strict=True)
+        kept[index].pid if args.device is None else args.device for index, args in zip(work, work_args, strict=True)
     )
     events.device[work] = [gpu if isinstance(gpu, int) and 0 <= gpu < _MAX_RANKS else 0 for gpu in devices]

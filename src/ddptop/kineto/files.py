@@ -73,9 +73,7 @@ def read_json(path: Path) -> bytes | bytearray:
     except (gzip.BadGzipFile, zlib.error) as error:
         raise BadTrace(path, f"the gzip data is damaged ({error}). Copy the file again.") from None
     except OSError as error:
-        raise BadTrace(
-            path, f"cannot be read ({error.strerror}). Check the path and its permissions."
-        ) from None
+        raise BadTrace(path, f"cannot be read ({error.strerror}). Check the path and its permissions.") from None
     if not data:
         raise _empty(path)
     encoding = _marked_encoding(data)

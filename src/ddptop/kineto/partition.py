@@ -51,12 +51,8 @@ def _host_phases(events: Events, host: Host) -> Track:
         start, end = float(host.steps.starts[0]), float(host.steps.ends[-1])
     # Gloo works on threads of its own: only while the training thread does nothing is it held up.
     busy = overlay([host.arithmetic.valued(1), host.batches.valued(1)], start, end, 0)
-    waiting = overlay(
-        [events.union(gloo_calls(events), 1), busy.where(busy.values == 1).valued(0)], start, end, 0
-    )
-    return overlay(
-        [host.phases, waiting.where(waiting.values == 1).valued(codes.BLOCKED)], start, end, codes.HOST
-    )
+    waiting = overlay([events.union(gloo_calls(events), 1), busy.where(busy.values == 1).valued(0)], start, end, 0)
+    return overlay([host.phases, waiting.where(waiting.values == 1).valued(codes.BLOCKED)], start, end, codes.HOST)
 
 
 def _device_phases(events: Events, host: Host) -> Track:
@@ -64,9 +60,7 @@ def _device_phases(events: Events, host: Host) -> Track:
     work = events.of(*GPU_KINDS)
     busy = events.union(work)
     # The gaps before the first kernel and after the last count too.
-    gaps = Track(
-        np.append(start, busy.ends), np.append(busy.starts, end), np.zeros(len(busy.ends) + 1, np.int64)
-    )
+    gaps = Track(np.append(start, busy.ends), np.append(busy.starts, end), np.zeros(len(busy.ends) + 1, np.int64))
     long_gaps = gaps.where(gaps.ends - gaps.starts > LAUNCH_GAP_US).valued(codes.HOST)
     with_cause = host.phases.where(~np.isin(host.phases.values, (codes.HOST, *codes.COMPUTE_PHASES)))
 

@@ -43,7 +43,5 @@ def join_rankings(rankings: Sequence[Ranking]) -> Ranking:
 
 
 def _shortened(name: str) -> str:
-    name = (
-        name.removeprefix("void ").removeprefix("autograd::engine::").replace("(anonymous namespace)::", "")
-    )
+    name = name.removeprefix("void ").removeprefix("autograd::engine::").replace("(anonymous namespace)::", "")
     return sys.intern(printable(name[:_MAX_NAME_LENGTH]))

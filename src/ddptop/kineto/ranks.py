@@ -36,9 +36,7 @@ def read_set(paths: Sequence[Path], progress: Progress | None) -> TraceSet:
     sized = {file.world_size: file for file in files if file.world_size}
     if len(sized) > 1:
         sizes = ", ".join(f"{printable(str(file.path))} has {size}" for size, file in list(sized.items())[:3])
-        raise UserError(
-            f"these traces are of jobs with different world sizes: {sizes}. Give one job's files."
-        )
+        raise UserError(f"these traces are of jobs with different world sizes: {sizes}. Give one job's files.")
     traces.world_size, traces.backend = next(iter(sized), None), files[0].backend
     repeated = []
     for number, owned in sorted(_by_rank(files, traces.notices).items()):

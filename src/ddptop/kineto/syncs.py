@@ -42,9 +42,7 @@ def find_syncs(traces: TraceSet) -> tuple[dict[int, dict[int, Sync]], dict[int, 
             continue
         identity = (collective.group, tuple(match))
         if identity not in groups:
-            groups[identity] = Group(
-                len(groups) + 1, collective.group or "", to_ranges(match), traces.backend
-            )
+            groups[identity] = Group(len(groups) + 1, collective.group or "", to_ranges(match), traces.backend)
             for rank in match:
                 groups_of[rank].append(groups[identity])
         key = groups[identity].key

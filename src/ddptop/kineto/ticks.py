@@ -123,15 +123,12 @@ def _missing(traces: TraceSet, profiles: Sequence[Profile]) -> dict[str, str]:
     if absent := set(range(traces.world_size or 0)) - traces.ranks.keys():
         effect = "waiting for a missing rank counts as communication"
         notices["trace-ranks"] = f"No trace of {_ranks(absent)} of {traces.world_size}: {effect}."
-    unmarked = [
-        number for number, rank in traces.ranks.items() if not any(each.step_numbers for each in rank.windows)
-    ]
+    unmarked = [number for number, rank in traces.ranks.items() if not any(each.step_numbers for each in rank.windows)]
     if unmarked:
         counted = any(window.profile.steps for number in unmarked for window in traces.ranks[number].windows)
         effect = "optimizer steps are counted instead" if counted else "steps are not counted"
         notices["trace-steps"] = (
-            f"No step markers on {_ranks(unmarked)}, so {effect}. "
-            "Give the profiler a schedule and call step()."
+            f"No step markers on {_ranks(unmarked)}, so {effect}. Give the profiler a schedule and call step()."
         )
     if on_host := [profile.rank for profile in profiles if profile.phases_us and not profile.devices]:
         notices["trace-gpu"] = (
@@ -140,8 +137,7 @@ def _missing(traces: TraceSet, profiles: Sequence[Profile]) -> dict[str, str]:
         )
     if empty := [profile.rank for profile in profiles if not profile.phases_us]:
         notices["trace-empty"] = (
-            f"No operators and no GPU data on {_ranks(empty)}. "
-            "Check that the profiler was active during a step."
+            f"No operators and no GPU data on {_ranks(empty)}. Check that the profiler was active during a step."
         )
     return notices
 

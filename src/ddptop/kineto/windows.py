@@ -56,9 +56,7 @@ def read_file(path: Path) -> TraceFile:
     for window in windows:
         window.profile.file, window.profile.world_size = printable(path.name), header.world_size
     backend = printable(header.backend or "")[:40]
-    return TraceFile(
-        path, header.rank, header.world_size, backend, trace.process, group_members(header), windows
-    )
+    return TraceFile(path, header.rank, header.world_size, backend, trace.process, group_members(header), windows)
 
 
 def _split(events: Events) -> Iterator[Events]:
@@ -89,9 +87,7 @@ def _window(trace: Trace, events: Events) -> Window:
     profile.steps = len(parts.step_ends) or None
     blocked = phases.where(phases.values == codes.BLOCKED)
     window.collectives = read_collectives(events, host, blocked, trace.distributed)
-    profile.collective_totals = rank_entries(
-        Entry(each.op, each.duration_us, 1) for each in window.collectives
-    )
+    profile.collective_totals = rank_entries(Entry(each.op, each.duration_us, 1) for each in window.collectives)
     window.step_numbers, window.own_loader = host.steps.values.tolist(), host.own_loader
     if phases.length_us >= 1:
         profile.start_us += int(phases.starts[0])
@@ -108,13 +104,9 @@ def _cut(window: Window, events: Events, host: Host, parts: Partition) -> None:
     batch_ends = on_device(events, host.batches.ends)
     collective_ends = np.sort(events.end[events.of(COMM_KERNEL) | gloo_calls(events)])
     times = np.clip(np.concatenate([collective_ends, batch_ends, step_ends, [end]]), start, end)
-    closers = np.array(
-        [*range(len(collective_ends)), *[BATCH] * len(batch_ends), *[STEP] * len(step_ends), END]
-    )
+    closers = np.array([*range(len(collective_ends)), *[BATCH] * len(batch_ends), *[STEP] * len(step_ends), END])
     order = np.argsort(times, kind="stable")
-    totals = [
-        phases.where(phases.values == phase).covered_before(times[order]) for phase in range(codes.PHASES)
-    ]
+    totals = [phases.where(phases.values == phase).covered_before(times[order]) for phase in range(codes.PHASES)]
     # Running totals are rounded, and not the pieces, so that rounding cannot add up.
     window.pieces_us = np.maximum(np.diff(np.rint(totals).astype(np.int64).T, axis=0, prepend=0), 0)
     window.closers = closers[order].tolist()

@@ -1,40 +1,22 @@
-"""The Kernels view, and the report's `kernels` object."""
+"""The Kernels view."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate, pairwise, zip_longest
-from typing import Any, NamedTuple
+from itertools import zip_longest
 
 from rich.cells import cell_len, set_cell_size
 from rich.text import Text
 
 from ..wire import codes
-from ..wire.profiles import Collective, DeviceTime, Profile, Ranking, match_collectives
+from ..wire.profiles import Collective, Profile, Ranking, match_collectives
 from ..wire.text import printable
+from . import glyphs
 
 _MAX_DEVICES = 16
 _MAX_COLLECTIVES = 200
 _SIDE_BY_SIDE_WIDTH = 130
-
-
-class _Part(NamedTuple):
-    glyph: str
-    ascii_glyph: str
-    style: str
-
-
-_COMPUTE = _Part("█", "#", "green")
-_COMM = _Part("▓", "=", "blue")
-_DATA = _Part("░", "~", "red")
-_PEERS = _Part("·", ".", "yellow")
-_HOST = _Part("▒", ":", "magenta")
-_COPY = _Part("▚", "+", "cyan")
-_TO_ASCII = str.maketrans(
-    {part.glyph: part.ascii_glyph for part in (_COMPUTE, _COMM, _DATA, _PEERS, _HOST, _COPY)}
-    | {"µ": "u", "…": "~", "≥": ">"}
-)
 
 
 @dataclass
@@ -51,14 +33,6 @@ class CollectiveRow:
     transfer_us: float | None = None  # the shortest duration, which holds no waiting
     bandwidth_gb_s: float | None = None  # size over transfer time
     last_rank: int | None = None
-
-
-def kernel_figures(profile: Profile) -> dict[str, Any] | None:
-    """All of the rank's GPUs pooled. None without GPU data."""
-    if profile.pooled is None:
-        return None
-    devices = [{"device": device.device, **_figures(device)} for device in profile.devices]
-    return {**_figures(profile.pooled), "devices": devices}
 
 
 def collective_rows(profiles: Sequence[Profile], rank: int | None = None) -> list[CollectiveRow]:
@@ -85,20 +59,8 @@ def kernel_lines(profiles: Sequence[Profile], rank: int, width: int, ascii_only:
         line.rstrip()
         line.truncate(max(width, 1), overflow="ellipsis")
         if ascii_only:
-            line.plain = line.plain.translate(_TO_ASCII).encode("ascii", "replace").decode()
+            line.plain = line.plain.translate(glyphs.TO_ASCII).encode("ascii", "replace").decode()
     return lines
-
-
-def _figures(device: DeviceTime) -> dict[str, float | None]:
-    return {
-        "span_us": round(device.span_us, 3),
-        "compute_us": round(device.compute_us, 3),
-        "comm_us": round(device.comm_us, 3),
-        "exposed_comm_us": round(device.exposed_comm_us, 3),
-        "copy_us": round(device.copy_us, 3),
-        "idle_us": round(device.idle_us, 3),
-        "overlap_pct": round(100 * device.overlapped_comm_us / device.comm_us, 2) if device.comm_us else None,
-    }
 
 
 def _latest(profiles: Sequence[Profile]) -> dict[int, Profile]:
@@ -169,15 +131,23 @@ def _heading(profile: Profile) -> Text:
 def _gpu_time(profile: Profile, width: int) -> list[Text]:
     bar_width = max(width - 56, 8)
     header = Text(f"GPU {'SPAN':>8} {'':{bar_width}}", "bold")
-    for part, title in ((_COMPUTE, "COMPUTE"), (_COMM, "COMM"), (_COPY, "COPY"), (_HOST, "IDLE")):
+    for part, title in (
+        (glyphs.COMPUTE, "COMPUTE"),
+        (glyphs.COMM, "COMM"),
+        (glyphs.COPY, "COPY"),
+        (glyphs.HOST, "IDLE"),
+    ):
         header.append_text(Text.assemble("  ", (part.glyph, part.style), title))
     lines = [header.append("  OVERLAPPED")]
     for gpu in profile.devices[:_MAX_DEVICES]:
-        parts = [(_COMPUTE, gpu.compute_us), (_COMM, gpu.exposed_comm_us), (_COPY, gpu.copy_us)]
-        parts.append((_HOST, gpu.idle_us))
+        parts = [
+            (glyphs.COMPUTE, gpu.compute_us),
+            (glyphs.COMM, gpu.exposed_comm_us),
+            (glyphs.COPY, gpu.copy_us),
+        ]
+        parts.append((glyphs.HOST, gpu.idle_us))
         shares = "".join(
-            f"{_share(us, gpu.span_us):>{column}}"
-            for (_, us), column in zip(parts, (10, 7, 7, 7), strict=True)
+            f"{_share(us, gpu.span_us):>{column}}" for (_, us), column in zip(parts, (10, 7, 7, 7), strict=True)
         )
         overlap = f"{_share(gpu.overlapped_comm_us, gpu.comm_us)} of comm" if gpu.comm_us else "-"
         lines.append(
@@ -206,10 +176,10 @@ def _host_time(profile: Profile, width: int) -> list[Text]:
         return [Text("No operators were recorded either. Was the profiler active during a step?")]
     by_phase = dict(enumerate(profile.phases_us))
     kinds = [
-        (_COMPUTE, "compute", codes.COMPUTE_PHASES),
-        (_COMM, "in collectives", (codes.BLOCKED,)),
-        (_DATA, "data", codes.DATA_PHASES),
-        (_HOST, "host", codes.HOST_PHASES + codes.DATA_PARALLEL_PHASES),
+        (glyphs.COMPUTE, "compute", codes.COMPUTE_PHASES),
+        (glyphs.COMM, "in collectives", (codes.BLOCKED,)),
+        (glyphs.DATA, "data", codes.DATA_PHASES),
+        (glyphs.HOST, "host", codes.HOST_PHASES + codes.DATA_PARALLEL_PHASES),
     ]
     parts = [(part, sum(by_phase.get(phase, 0.0) for phase in phases)) for part, _, phases in kinds]
     legend = Text(" " * 9)
@@ -242,9 +212,9 @@ def _collectives(profile: Profile, title: str, rows: Sequence[CollectiveRow], wi
     more = f"{'GROUP':>7} {'STEP':>6} "
     header = Text(cells(title, "SIZE", "TIME", "EXPOSED", "GB/s", "LAST ARRIVAL", more), "bold")
     if bar_width >= 7 and any(row.transfer_us is not None for row in rows):
-        header.append(_PEERS.glyph, _PEERS.style).append(" peers")
+        header.append(glyphs.PEERS.glyph, glyphs.PEERS.style).append(" peers")
         if bar_width >= 18:
-            header.append(f" {_COMM.glyph}", _COMM.style).append(" transfer")
+            header.append(f" {glyphs.COMM.glyph}", glyphs.COMM.style).append(" transfer")
     lines = [header]
     longest_us = max(row.duration_us[profile.rank] for row in rows)
     for row in rows:
@@ -259,7 +229,7 @@ def _collectives(profile: Profile, title: str, rows: Sequence[CollectiveRow], wi
         line = Text(cells(f" {row.op or '-'}", _size(row.nbytes), _time(own_us), exposed, speed, last, more))
         if bar_width >= 4 and longest_us:
             transfer_us = own_us if row.transfer_us is None else row.transfer_us
-            parts = [(_PEERS, own_us - transfer_us), (_COMM, transfer_us)]
+            parts = [(glyphs.PEERS, own_us - transfer_us), (glyphs.COMM, transfer_us)]
             line.append_text(_bar(parts, round(bar_width * own_us / longest_us)))
         lines.append(line)
     return lines
@@ -272,13 +242,8 @@ def _beside(left: Sequence[Text], right: Sequence[Text], left_width: int) -> lis
     ]
 
 
-def _bar(parts: Sequence[tuple[_Part, float]], width: int) -> Text:
-    total_us = sum(us for _, us in parts)
-    if total_us <= 0:
-        return Text(" " * width)
-    edges = [round(width * us / total_us) for us in accumulate((us for _, us in parts), initial=0.0)]
-    lengths = (end - start for start, end in pairwise(edges))
-    return Text.assemble(*((part.glyph * n, part.style) for (part, _), n in zip(parts, lengths, strict=True)))
+def _bar(parts: Sequence[tuple[glyphs.Part, float]], width: int) -> Text:
+    return glyphs.bar([us for _, us in parts], width, [part for part, _ in parts])
 
 
 def _fit(text: str, width: int) -> str:

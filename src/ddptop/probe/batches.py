@@ -59,12 +59,7 @@ def fingerprint(batch: Any) -> str | None:
 
 def _is_plain(tensor: Any) -> bool:
     """Whether its elements fill one block of this process's memory, in whatever order."""
-    if (
-        type(tensor) is not torch.Tensor
-        or not tensor.is_cpu
-        or tensor.layout != torch.strided
-        or tensor.is_nested
-    ):
+    if type(tensor) is not torch.Tensor or not tensor.is_cpu or tensor.layout != torch.strided or tensor.is_nested:
         return False
     expected = 1
     for stride, size in sorted((tensor.stride(axis), size) for axis, size in enumerate(tensor.shape)):
@@ -79,6 +74,4 @@ def _add_memory(digest: Any, address: int, size: int) -> None:
         digest.update(ctypes.string_at(address, size) if size else b"")
         return
     for piece in range(_PIECES):
-        digest.update(
-            ctypes.string_at(address + (size - _PIECE_BYTES) * piece // (_PIECES - 1), _PIECE_BYTES)
-        )
+        digest.update(ctypes.string_at(address + (size - _PIECE_BYTES) * piece // (_PIECES - 1), _PIECE_BYTES))

@@ -63,9 +63,8 @@ def _enter_launch(op: int, args: Args, kwargs: object) -> tuple[int, Any, groups
         sync = (group.key, group.members[peer] if 0 <= peer < len(group.members) else -1, op, nbytes)
     else:
         sync = (group.key, seq + 1, op, nbytes)
-        if rank.phase == FORWARD and "replicas" not in rank.facts and "model_parallel" not in rank.facts:
-            rank.facts["model_parallel"] = True
-            rank.publish()
+    if rank.phase == FORWARD or op in (_SEND, _RECV):
+        rank.note_model_parallel()
     return enter(sync), args[0], group, seq
 
 

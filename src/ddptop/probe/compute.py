@@ -62,21 +62,27 @@ def _enter_forward(args: Args, kwargs: object) -> tuple[int, int] | None:
         return None
     if rank.between_steps is not None and phase == HOST:
         rank.between_steps()
+    if not _state.first_model:
+        _meet_model(args[0])
     devices.observe_model(args[0])
     rank.switch(FORWARD)
     return phase, id(args[0])
 
 
+def _meet_model(model: Any) -> None:
+    _state.first_model = id(model)
+    # A model that is spread over ranks may be given the same batch on each, on purpose.
+    if any(type(parameter).__name__ == "DTensor" for parameter in model.parameters()):
+        rank.note_model_parallel()
+
+
 def _leave_forward(token: tuple[int, int], result: object) -> None:
     phase, model = token
-    if not rank.steps and not rank.facts["loaders"]:
-        # With neither a loader nor an optimizer, each call of the model is a batch.
-        _state.first_model = _state.first_model or model
-        if model == _state.first_model:
-            rank.batches += 1
-            rank.switch(phase, NO_SYNC)
-            return
-    rank.switch(phase)
+    if rank.steps or rank.facts["loaders"] or model != _state.first_model:
+        rank.switch(phase)
+    else:  # with neither a loader nor an optimizer, each call of the model is a batch
+        rank.batches += 1
+        rank.switch(phase, NO_SYNC)
 
 
 def _enter_backward(args: Args, kwargs: object) -> tuple[int, ddp.Marker | None] | None:

@@ -34,7 +34,7 @@ class Group:
         return private.sequence_number(group) - self.skew
 
     def side_key(self) -> int:
-        """A group with two backends numbers only the default one's collectives. The rest are counted apart."""
+        """A group with two backends numbers only the default one's collectives, so we count the rest."""
         self._side_key = self._side_key or self._register("+")
         return self._side_key
 
@@ -58,6 +58,7 @@ _generations: Counter[str] = Counter()
 
 def install() -> None:
     rank.resets += [_groups.clear, _generations.clear]
+    private.enable_flight_recorder()
     rank.requests["flight"] = _unfinished
 
 
@@ -78,6 +79,6 @@ def _unfinished(request: object) -> list[tuple[int, int, str]] | None:
         for entry in private.unfinished_collectives(nccl):
             group = groups.get(entry["process_group"][0])
             if group is not None and not entry.get("is_p2p"):
-                seq = entry["collective_seq_id"]
+                seq = entry["collective_seq_id"] - group.skew
                 oldest.setdefault(group.name, (group.key, seq, entry["profiling_name"]))
     return list(oldest.values())

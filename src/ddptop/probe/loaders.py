@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import signal
 import sys
 import weakref
 from threading import get_ident
@@ -49,6 +50,7 @@ class _Entry:
         self.iterator: weakref.ref[Any] | None = None
         self.current: dict[str, Any] | None = None  # the pass being fingerprinted
         self.backwards_before = 0
+        self.pids: list[int] = []  # of its workers
         self.hashes_wanted = min(max(4, 2 * facts["num_workers"]), 32)
 
 
@@ -113,11 +115,7 @@ def _entry_of(iterator: Any) -> _Entry:
 
 def _can_wait() -> bool:
     phase = rank.phase
-    return (
-        (phase == HOST or phase in COMPUTE_PHASES)
-        and get_ident() == rank.thread
-        and (rank.started or rank.start())
-    )
+    return (phase == HOST or phase in COMPUTE_PHASES) and get_ident() == rank.thread and (rank.started or rank.start())
 
 
 def _enter_iter(args: Args, kwargs: object) -> int | None:
@@ -160,6 +158,9 @@ def _leave_next(token: tuple[int, _Entry, int], batch: object) -> None:
             rank.phase = EPOCH_START  # it shut its workers down
             rank.worker = -1
             entry.facts["last_length"] = position
+        else:
+            for pid, number in private.signalled_workers(entry.iterator and entry.iterator()):
+                _note_killed(pid, signal.strsignal(number) or str(number))
         _end_fingerprints(entry)
         rank.switch(phase, NO_SYNC)
         return
@@ -205,15 +206,21 @@ def _post_queues() -> None:
         except (OSError, IndexError):  # it is shutting down or starting up
             continue
         if workers:
+            entry.pids = [row[1] for row in workers]
             loaders[entry.id] = {"workers": workers, "next": private.owing_worker(state)}
     if rank.ring is not None:
-        rank.ring.post(
-            ring.QUEUES, {"loaders": loaders, "allocator_mb": getattr(rank.clock, "allocator_mb", [])}
-        )
+        rank.ring.post(ring.QUEUES, {"loaders": loaders, "allocator_mb": getattr(rank.clock, "allocator_mb", [])})
 
 
 def _workers_checked(token: bool, result: object) -> None:
     killed = _KILLED.search(str(sys.exc_info()[1])) if result is RAISED else None
-    if killed and len(rank.facts["killed_workers"]) < 64:
-        rank.facts["killed_workers"].append((int(killed[1]), killed[2]))
+    if killed:
+        _note_killed(int(killed[1]), killed[2])
+
+
+def _note_killed(pid: int, signal_name: str) -> None:
+    deaths = rank.facts["killed_workers"]
+    if len(deaths) < 64 and all(pid != each[0] for each in deaths):
+        number = next((entry.pids.index(pid) for entry in _entries if pid in entry.pids), None)
+        deaths.append((pid, number, signal_name))
         rank.publish()

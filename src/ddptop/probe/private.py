@@ -6,6 +6,7 @@ A name that is missing raises where it is used, and the guard turns off that one
 from __future__ import annotations
 
 import json
+import os
 import sys
 from collections.abc import Callable
 from types import CodeType
@@ -108,6 +109,13 @@ def will_rebuild_buckets(ddp: Any) -> bool:
     return not ddp._has_rebuilt_buckets and (ddp.static_graph or not ddp.find_unused_parameters)
 
 
+def enable_flight_recorder() -> None:
+    """Older torch keeps no record unless asked. Newer torch warns if it sees the variable's old name."""
+    names = ("TORCH_NCCL_TRACE_BUFFER_SIZE", "TORCH_FR_BUFFER_SIZE")
+    if not any(name in os.environ for name in names):
+        os.environ[names[torch.__version__ >= "2.8"]] = "2000"
+
+
 def unfinished_collectives(nccl: bool) -> list[dict[str, Any]]:
     """Flight recorder entries, oldest first. NCCL has its own recorder; gloo writes to the generic one."""
     dump = getattr(torch._C._distributed_c10d, "_dump_nccl_trace_json" if nccl else "_dump_fr_trace_json")
@@ -154,3 +162,8 @@ def worker_queues(state: dict[str, Any]) -> list[list[int]]:
     for row, queue in zip(rows, state.get("_index_queues", ())):  # noqa: B905 - Python 3.9 has no `strict`
         row[4] = queue.qsize()
     return rows
+
+
+def signalled_workers(iterator: Any) -> list[tuple[int, int]]:
+    """The pid of each worker that a signal has ended, and that signal."""
+    return [(each.pid, -each.exitcode) for each in getattr(iterator, "_workers", ()) if (each.exitcode or 0) < 0]

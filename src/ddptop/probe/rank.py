@@ -90,10 +90,13 @@ class Rank:
     def note_membership(self) -> None:
         distributed = torch.distributed
         if distributed.is_available() and distributed.is_initialized():
-            self.facts.update(
-                rank=distributed.get_rank(), world_size=distributed.get_world_size(), joined=True
-            )
+            self.facts.update(rank=distributed.get_rank(), world_size=distributed.get_world_size(), joined=True)
         self.publish()
+
+    def note_model_parallel(self) -> None:
+        if not self.facts.get("model_parallel"):
+            self.facts["model_parallel"] = True
+            self.publish()
 
     def publish(self) -> None:
         if self.ring is not None:
@@ -114,9 +117,7 @@ class Rank:
             self._drop_device_clock(error)
         self.phase = phase
         ledger = self.ledger
-        ledger.ring.show(
-            now_ns, phase, self.loader, self.worker, *self.sync, ledger.through_ns, *ledger.totals_ns
-        )
+        ledger.ring.show(now_ns, phase, self.loader, self.worker, *self.sync, ledger.through_ns, *ledger.totals_ns)
         self.switching = False
 
     def _drop_device_clock(self, error: RuntimeError) -> None:

@@ -51,6 +51,8 @@ class _Window:
                 self.end()
             else:
                 self.profiler.step()
+        elif self.must_end:
+            _clear()
         elif fresh and step >= self.first:  # the first call may come in the middle of a step
             self._begin(step)
 
@@ -123,7 +125,12 @@ def _clear() -> None:
 
 
 def _request(request: dict[str, Any]) -> None:
-    window, earlier = _Window(request), _Window.current
+    earlier = _Window.current
+    if request.get("cancel"):
+        if earlier is not None:
+            earlier.must_end = True
+        return
+    window = _Window(request)
     if earlier is not None and earlier.profiler is not None:
         window.tell(error="a window is open already")
         return

@@ -22,9 +22,7 @@ THINNED = "thinned"
 
 _ATTEMPT = re.compile(r"attempt-(0|[1-9][0-9]*)")
 _STEM = re.compile(r"[\w-]*-[0-9a-f]{8}", re.ASCII)
-_SEGMENT = re.compile(
-    rf"([0-9]+)-([0-9]+)-([0-9a-f]{{8}})\.({CLAIM}|{LIVE}|{TICKS}|{STATES}|{INCIDENTS}|{THINNED})"
-)
+_SEGMENT = re.compile(rf"([0-9]+)-([0-9]+)-([0-9a-f]{{8}})\.({CLAIM}|{LIVE}|{TICKS}|{STATES}|{INCIDENTS}|{THINNED})")
 
 
 class Name(NamedTuple):
@@ -80,6 +78,4 @@ def segment_names(place: Path) -> list[Name]:
 def tick_segments(names: list[Name]) -> list[Name]:
     """A live segment is left out once its repacked twin exists."""
     repacked = {name.token for name in names if name.kind == TICKS}
-    return [
-        name for name in names if name.kind == TICKS or (name.kind == LIVE and name.token not in repacked)
-    ]
+    return [name for name in names if name.kind == TICKS or (name.kind == LIVE and name.token not in repacked)]

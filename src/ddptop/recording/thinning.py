@@ -25,12 +25,7 @@ def thin(folder: Path, node: str, max_bytes: int) -> Iterator[None]:
         files.drop_trace()
     while files.total_bytes > max_bytes:
         crowded = files.states_bytes > max_bytes * _STATES_SHARE
-        if not (
-            (crowded and files.thin_states())
-            or files.drop_ticks()
-            or files.thin_states()
-            or files.drop_trace()
-        ):
+        if not ((crowded and files.thin_states()) or files.drop_ticks() or files.thin_states() or files.drop_trace()):
             return
         yield
 
@@ -49,9 +44,7 @@ class _NodeFiles:
                 elif text.endswith(layout.TEMPORARY_SUFFIX) and _is_settled(info):
                     (place / text).unlink(missing_ok=True)  # left by a writer that was killed
         traces = sorted(_regular_files(folder / layout.TRACES, stem), key=lambda file: file[1].st_mtime)
-        self.traces = {
-            folder / layout.TRACES / text: info.st_size for text, info in traces if _is_settled(info)
-        }
+        self.traces = {folder / layout.TRACES / text: info.st_size for text, info in traces if _is_settled(info)}
 
     @property
     def total_bytes(self) -> int:

@@ -143,9 +143,7 @@ class Writer:
             waiting = [queue for queue in self._queues.values() if queue]
             if not waiting:
                 return None
-            entry = min(
-                waiting, key=lambda q: (q[0].chunk.first_us, q[0].chunk.kind == segment.STATE)
-            ).popleft()
+            entry = min(waiting, key=lambda q: (q[0].chunk.first_us, q[0].chunk.kind == segment.STATE)).popleft()
             self._queued_bytes -= _weight(entry)
             return entry
 

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from .errors import UserError
 
 JOB_VARIABLE = "DDPTOP_JOB_DIR"  # tells the probe where its rings go
+DEFAULT_RUNS = "ddptop-runs"  # where recordings go, under the current folder
 JOB_FILE = "job.json"
 END_FILE = "end.json"
 LOCK_FILE = "collector.lock"

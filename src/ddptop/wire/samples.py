@@ -159,7 +159,7 @@ class RankFacts:
     model_parallel: bool = False
     cores: int | None = None  # that it may run on
     threads: int | None = None  # in torch's intra-op pool
-    killed_workers: list[tuple[int, str]] = field(default_factory=list)  # pid and signal
+    killed_workers: list[tuple[int, int | None, str]] = field(default_factory=list)  # pid, id and signal
     problems: list[str] = field(default_factory=list)  # hooks that are off, and why
 
 
@@ -172,6 +172,7 @@ class Stack:
     worker: int = -1
     loader: int = -1
     origin: str = "py-spy"  # or "inside"
+    stall_age_us: int | None = None  # if taken during a stall: how long before the tick that began
 
 
 @dataclass

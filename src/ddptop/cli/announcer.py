@@ -1,0 +1,47 @@
+"""Tells a log of each new finding, once."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+
+from ..findings.diagnose import Diagnosis
+from ..findings.finding import Finding
+from ..present.summary import one_line
+
+_STEADY_US = 1_500_000  # a share of time must hold this long
+_FOR_A_LINE_US = 5_000_000  # and stack sampling gets this long to find its line
+
+
+def say(text: str) -> None:
+    with contextlib.suppress(OSError, ValueError, AttributeError):  # the terminal or pipe may have closed
+        sys.stderr.write(f"ddptop: {text}\n")
+        sys.stderr.flush()
+
+
+class Announcer:
+    def __init__(self) -> None:
+        self._since_us: dict[object, int] = {}
+        self._told: set[object] = set()
+        self._hung = False
+
+    def hear(self, diagnosis: Diagnosis) -> None:
+        snapshot = diagnosis.snapshot
+        if snapshot.ended:
+            return  # the closing report follows
+        if self._hung and snapshot.standstill is None:
+            say(f"the job moves again, at step {snapshot.steps:,}")
+            self._hung, self._told = False, {key for key in self._told if not str(key).startswith("hang")}
+        current = {_key(each, snapshot.attempt): each for each in diagnosis.findings if each.reaches("warning")}
+        self._since_us = {key: self._since_us.get(key, snapshot.at_us) for key in current}
+        for key, finding in current.items():
+            patience_us = _FOR_A_LINE_US if finding.suspects and not finding.where else _STEADY_US
+            urgent = finding.code == "hang" or finding.cost is None
+            if key not in self._told and (urgent or snapshot.at_us - self._since_us[key] >= patience_us):
+                self._told.add(key)
+                self._hung |= finding.code == "hang"
+                say(one_line(finding))
+
+
+def _key(finding: Finding, attempt: int) -> str:
+    return f"{finding.name} {attempt} {finding.ranks if len(finding.ranks) == 1 else ''}"

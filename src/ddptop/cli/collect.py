@@ -1,0 +1,39 @@
+"""The collector's process. `run` and `attach` start it; people do not."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import os
+import signal
+import time
+
+from ..collect import jobs
+from ..collect.collector import Collector
+from ..timeline.keeper import Keeper
+
+
+def run(options: argparse.Namespace) -> int:
+    job = jobs.load(options.folder)
+    if job is None or not _take_lock(job):
+        return 0
+    keeper = Keeper(job)
+    collector = Collector(job, keeper)
+    signal.signal(signal.SIGTERM, lambda number, frame: setattr(collector, "stopping", True))
+    try:
+        ended = collector.run()
+    finally:
+        keeper.close()
+    if ended and not job.has_launcher():
+        job.remove()
+    os._exit(0)  # a thread may be stuck in the driver or on a dead mount
+
+
+def _take_lock(job: jobs.Job) -> bool:
+    for _ in range(10):  # whoever checks for a collector holds the lock for an instant
+        if (fd := job.lock()) is not None:
+            with contextlib.suppress(OSError):
+                os.pwrite(fd, b"%10d" % os.getpid(), 0)
+            return True
+        time.sleep(0.02)
+    return False

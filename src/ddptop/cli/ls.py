@@ -1,0 +1,62 @@
+"""`ddptop ls`."""
+
+from __future__ import annotations
+
+import argparse
+import shlex
+from typing import Any
+
+from ..collect import jobs, procfs
+from ..findings import words
+from ..findings.diagnose import diagnose
+from ..present import units
+from ..present.report import dumps
+from ..timeline.live import Live
+from ..wire.errors import UserError
+
+
+def run(options: argparse.Namespace) -> int:
+    rows = [_describe(job) for job in jobs.running()]
+    if options.json:
+        print(dumps(rows))
+        return 0
+    if not rows:
+        print("No training job of yours is running on this host. Start one with `ddptop run -- COMMAND`.")
+        return 0
+    width = max(3, *(len(row["id"]) for row in rows))
+    print(f"{'JOB':<{width}}  {'PID':>7}  SOURCE   STATE     RANKS     STEPS      AGE  COMMAND")
+    for row in rows:
+        print(
+            f"{row['id']:<{width}}  {row['pid']:>7}  {row['source']:<7}  {row['state']:<8}  "
+            f"{units.number(row['world_size']):>5}  {units.number(row['steps']):>8}  "
+            f"{words.duration(row['age_s'] * 1e6):>7}  {shlex.join(row['command'])[-70:]}"
+        )
+    return 0
+
+
+def _describe(job: jobs.Job) -> dict[str, Any]:
+    row = {
+        "id": job.id,
+        "pid": job.pid,
+        "source": job.source,
+        "state": "unknown",
+        "world_size": None,
+        "steps": None,
+        "age_s": round(procfs.age_s(job.started), 1),
+        "aliases": job.aliases,
+        "command": job.command,
+        "recording": job.recording,
+    }
+    live = Live(job)
+    try:
+        live.connect(timeout_s=2, may_start=False)
+    except UserError:
+        return row
+    diagnosis = diagnose(live.snapshot())
+    live.close()
+    return {
+        **row,
+        "state": diagnosis.state,
+        "world_size": diagnosis.snapshot.world_size,
+        "steps": diagnosis.snapshot.steps,
+    }

@@ -1,0 +1,187 @@
+"""The command line. A command's module is imported only when it runs, so that --help is quick."""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import io
+import os
+import re
+import sys
+from typing import NoReturn
+
+from .. import __version__
+from ..wire.errors import UserError
+
+_JOB_HELP = "an id or --job name, a prefix of one, a SLURM job id, a --rdzv-id, or a pid"
+_INTERNAL = {"collect": ("folder",), "digest": ("trace", "rank", "keep"), "relay": ("job",)}
+
+
+def main() -> NoReturn:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="replace")
+    options = _parse(sys.argv[1:])
+    try:
+        code = importlib.import_module(f".{options.command}", __package__).run(options)
+        sys.stdout.flush()
+    except UserError as error:
+        from ..wire.text import printable
+
+        print("ddptop:", "\n".join(map(printable, str(error).split("\n"))), file=sys.stderr)
+        code = error.exit_code
+    except KeyboardInterrupt:
+        code = 130
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python complains as it exits
+        code = 141
+    sys.exit(code)
+
+
+def _parse(arguments: list[str]) -> argparse.Namespace:
+    if arguments and arguments[0] in _INTERNAL:
+        return argparse.Namespace(
+            command=arguments[0], **dict(zip(_INTERNAL[arguments[0]], arguments[1:], strict=False))
+        )
+    parser = _parser()
+    rest: list[str] = []
+    if arguments[:1] == ["demo"] and "--" in arguments:
+        split = arguments.index("--")
+        arguments, rest = arguments[:split], arguments[split + 1 :]
+    options = parser.parse_args(arguments)
+    if options.command is None:
+        parser.print_help(sys.stderr)
+        sys.exit(2)
+    options.script_arguments = rest
+    return options
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        "ddptop",
+        description="top for PyTorch training: where the time goes, who is to blame, and at which line.",
+    )
+    parser.add_argument("--version", action="version", version=f"ddptop {__version__}")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND")
+
+    def command(name: str, text: str) -> argparse.ArgumentParser:
+        return commands.add_parser(name, help=text, description=text[0].upper() + text[1:] + ".", allow_abbrev=False)
+
+    run = command("run", "launch a job with probes, and record it")
+    _add_launch_options(run)
+    run.add_argument("words", nargs=argparse.REMAINDER, metavar="-- COMMAND...", help="anything that runs PyTorch")
+
+    ls = command("ls", "list this user's training jobs on this host")
+    _add_json(ls)
+
+    attach = command("attach", "watch a running job")
+    attach.add_argument("job", nargs="?", metavar="JOB", help=_JOB_HELP)
+    attach.add_argument("--once", action="store_true", help="print one frame and exit")
+
+    attach.add_argument("--inject", action="store_true", help="load the probe into a job that was started without it")
+    _add_hosts(attach)
+
+    replay = command("replay", "watch a recording, or torch.profiler traces")
+    replay.add_argument("paths", nargs="+", metavar="PATH")
+    replay.add_argument("--once", action="store_true", help="print one frame and exit")
+    replay.add_argument("--at", metavar="PLACE", help="open at a step (1200) or a time (03:15:20, 90s)")
+    _add_attempt(replay)
+
+    report = command("report", "print the verdict on a job, a recording or traces")
+    report.add_argument("targets", nargs="*", metavar="JOB|PATH", help=f"{_JOB_HELP}; or paths")
+    _add_json(report)
+    report.add_argument(
+        "--fail-on",
+        choices=("info", "warning", "critical"),
+        metavar="SEVERITY",
+        help="exit 1 on a finding this bad: info, warning or critical",
+    )
+    _add_attempt(report)
+    _add_hosts(report)
+
+    profile = command("profile", "record a few steps of a running job with torch.profiler")
+    profile.add_argument("job", nargs="?", metavar="JOB", help=_JOB_HELP)
+    profile.add_argument("--steps", type=int, default=3, metavar="N", help="how many (default 3)")
+    profile.add_argument("--ranks", type=_ranks, default=[], metavar="R,...", help="which, as in 0,4-7 (default all)")
+
+    diff = command("diff", "compare two runs: did the fix work?")
+    diff.add_argument("before", metavar="BEFORE")
+    diff.add_argument("after", metavar="AFTER")
+    _add_json(diff)
+
+    export = command("export", "write a recording as a Perfetto timeline, or as CSV with a row per rank and step")
+    export.add_argument("path", metavar="PATH")
+    export.add_argument("--format", required=True, choices=("perfetto", "csv"))
+    export.add_argument("-o", "--output", required=True, metavar="FILE", help="a new file, or - for standard output")
+    _add_attempt(export)
+
+    doctor = command("doctor", "say what works on this host, and how to mend the rest")
+    doctor.add_argument(
+        "--self-test",
+        action="store_true",
+        help="also run a short job with known delays, and check the figures",
+    )
+
+    demo = command("demo", "run a real job with a planted fault")
+    demo.add_argument("name", nargs="?", metavar="NAME", help="arguments after -- go to its script")
+    demo.add_argument("--list", action="store_true", help="list the demos")
+    _add_launch_options(demo)
+    return parser
+
+
+def _add_json(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print JSON")
+
+
+def _add_hosts(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--hosts", metavar="H,...", help="read the job's collectors on these hosts, as in n1,gpu[03-06]"
+    )
+    parser.add_argument("--via", metavar="COMMAND", help="how to reach a host, with {host} in it (default ssh)")
+
+
+def _add_attempt(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--attempt", type=int, metavar="N", help="of a job that was restarted, from 0 (default the latest)"
+    )
+
+
+def _add_launch_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--job", metavar="NAME", help="the job's id (default from the script's name)")
+    parser.add_argument("--out", metavar="DIR", help="the recording's folder (default ./ddptop-runs/JOB)")
+    parser.add_argument("--no-tui", action="store_true", help="leave the terminal to the job")
+    parser.add_argument(
+        "--max-size",
+        type=_size,
+        default=1 << 30,
+        metavar="SIZE",
+        help="thin old detail beyond this size per node (default 1G)",
+    )
+    parser.add_argument(
+        "--profile-every",
+        type=_duration,
+        metavar="TIME",
+        help="record a torch.profiler window this often, as in 10m",
+    )
+
+
+def _quantity(text: str, units: dict[str, int], least: float, example: str) -> float:
+    found = re.fullmatch(r"(\d+(?:\.\d+)?) ?([a-z]?)(?:i?b)?", text.lower())
+    if found is None or found[2] not in units or float(found[1]) * units[found[2]] < least:
+        raise argparse.ArgumentTypeError(f"{text!r} will not do: give {example}")
+    return float(found[1]) * units[found[2]]
+
+
+def _size(text: str) -> int:
+    return int(_quantity(text, {"m": 1 << 20, "g": 1 << 30}, 1 << 20, "a size of 1M or more, such as 500M or 2G"))
+
+
+def _duration(text: str) -> float:
+    return _quantity(text, {"": 1, "s": 1, "m": 60, "h": 3600}, 1, "a time of 1s or more, such as 90s or 10m")
+
+
+def _ranks(text: str) -> list[int]:
+    if not re.fullmatch(r"\d{1,5}(-\d{1,5})?(,\d{1,5}(-\d{1,5})?)*", text):
+        raise argparse.ArgumentTypeError(f"{text!r} will not do: give ranks such as 0,4-7")
+    bounds = [piece.partition("-") for piece in text.split(",")]
+    return sorted({rank for first, _, last in bounds for rank in range(int(first), int(last or first) + 1)} or {-1})

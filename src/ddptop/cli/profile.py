@@ -1,0 +1,41 @@
+"""`ddptop profile`."""
+
+from __future__ import annotations
+
+import argparse
+import shutil
+import sys
+
+from ..collect.protocol import Request
+from ..present.kernels import kernel_lines
+from ..wire.errors import UserError
+from .targets import open_live
+from .terminal import wants_ascii
+
+_LINES_SHOWN = 24
+
+
+def run(options: argparse.Namespace) -> int:
+    live = open_live(options.job)
+    earlier = {number: rank.profile for number, rank in live.model.state.ranks.items()}
+    live.send(Request("profile", options.ranks, options.steps))
+    while not (live.answers and live.answers[-1].final):
+        if live.answers:
+            print(f"ddptop: {live.answers.popleft().answer}", file=sys.stderr)
+        elif not live.poll(0.2) and not live.connected:
+            raise UserError("the job or its collector ended before the window was done.")
+    answer = live.answers[-1]
+    profiles = [
+        rank.profile
+        for number, rank in live.snapshot().ranks.items()
+        if rank.profile and rank.profile is not earlier.get(number)
+    ]
+    if profiles:
+        width = shutil.get_terminal_size((100, 40)).columns
+        for line in kernel_lines(profiles, profiles[0].rank, width, wants_ascii())[:_LINES_SHOWN]:
+            print(line.plain.rstrip())
+        print()
+    if answer.failed:
+        raise UserError(answer.answer or "")
+    print(f"{answer.answer}\nEach trace opens in Perfetto, and with `ddptop replay`.")
+    return 0

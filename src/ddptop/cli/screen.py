@@ -1,0 +1,34 @@
+"""Shows a timeline: as the TUI on a terminal, and as one frame anywhere else."""
+
+from __future__ import annotations
+
+import shutil
+from collections.abc import Callable
+
+from rich.console import Console
+
+from ..present import glyphs, heading, overview, rank_rows
+from ..timeline.timeline import Timeline
+from .terminal import wants_ascii
+
+
+def show(timeline: Timeline, done: Callable[[], bool] = lambda: False) -> None:
+    from ..tui.app import Viewer
+
+    Viewer(timeline, wants_ascii(), done).run()
+
+
+def print_frame(timeline: Timeline) -> None:
+    view = timeline.view()
+    diagnosis = view.diagnosis
+    width, height = shutil.get_terminal_size((100, 40))
+    height = max(height - 2, 20)
+    rows = rank_rows.rows(diagnosis, overview.table_room(height))
+    lines = [
+        heading.status_line(diagnosis, heading.state_label(diagnosis, view.mode), width),
+        *overview.overview(diagnosis, rows, overview.first_choice(diagnosis, rows), view.notices, width, height),
+    ]
+    console = Console(width=width, highlight=False)
+    for line in lines:
+        line = glyphs.fit(line, width)
+        console.print(glyphs.in_ascii(line) if wants_ascii() else line, no_wrap=True)

@@ -1,0 +1,20 @@
+"""What kind of terminal there is, if any."""
+
+from __future__ import annotations
+
+import locale
+import os
+import sys
+
+
+def is_interactive() -> bool:
+    if not all(stream and stream.isatty() for stream in (sys.stdin, sys.stdout, sys.stderr)):
+        return False
+    try:
+        return os.environ.get("TERM", "dumb") != "dumb" and os.tcgetpgrp(0) == os.getpgrp()
+    except OSError:
+        return False
+
+
+def wants_ascii() -> bool:
+    return "utf" not in locale.nl_langinfo(locale.CODESET).lower() or "utf" not in sys.stdout.encoding.lower()

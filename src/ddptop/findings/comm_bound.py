@@ -1,0 +1,53 @@
+"""The ranks arrive together, and the transfer itself takes the time."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from ..model import causes
+from ..model.snapshot import Snapshot
+from . import slowdown, words
+from .finding import Finding
+
+
+def check(snapshot: Snapshot) -> Iterator[Finding]:
+    cost, extra = (slowdown.measure(snapshot, cause) for cause in (causes.TRANSFER, causes.EXTRA_SYNC))
+    members = [number for number, tally in cost.period.tallies.items() if tally.syncs]
+    if not members:
+        return
+    tally = max(cost.period.tallies.values(), key=lambda each: each.lost_us[causes.TRANSFER])
+    steps, comm_us = max(1, tally.steps or tally.batches), max(1, tally.lost_us[causes.TRANSFER])
+    evidence: dict[str, object] = {
+        "syncs_per_step": round(tally.syncs / steps, 1),
+        "bytes_per_step": tally.sync_bytes // steps,
+        "exposed_ms_per_step": round(comm_us / steps / 1000, 2),
+    }
+    if tally.extra_syncs >= max(slowdown.REPEATED, 0.5 * tally.steps):
+        yield Finding(
+            "comm-bound",
+            "missing-no-sync",
+            extra.severity,
+            f"Gradients are all-reduced {1 + round(tally.extra_syncs / steps)} times for each optimizer step, "
+            "where once would do.",
+            "Run forward and backward inside `with model.no_sync():` for every micro-batch but the last.",
+            members,
+            cost=extra.whole_cost,
+            evidence=evidence,
+            recent_cost=extra.recent_cost,
+        )
+    elif cost.level >= 2 * slowdown.INFO:
+        # Part of the transfer may have been hidden behind backward, so this rate is the most it can be.
+        rate = tally.sync_bytes / comm_us * 1e6
+        moved = f" to move {words.size(tally.sync_bytes / steps)}, at {words.size(rate)}/s at most" if rate else ""
+        yield Finding(
+            "comm-bound",
+            "transfer",
+            cost.severity,
+            f"With every rank present, collectives still block each step for {words.duration(comm_us / steps)}{moved}.",
+            "Sync less often: accumulate gradients under no_sync(), or use larger batches. "
+            "If the rate is far below the link's, see which transport NCCL_DEBUG=INFO names.",
+            members,
+            cost=cost.whole_cost,
+            evidence={**evidence, "bandwidth_gb_s": round(rate / 1e9, 3) if rate else None},
+            recent_cost=cost.recent_cost,
+        )

@@ -1,0 +1,92 @@
+"""Runs every rule, and keeps one finding for each root cause."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from ..model.snapshot import STALE_US, Snapshot
+from . import (
+    comm_bound,
+    data_parallel,
+    duplicate_data,
+    hang,
+    host_pause,
+    idle_gpu,
+    memory,
+    repeated_order,
+    shared_gpu,
+    slow_compute,
+    slow_input,
+    slowdown,
+    throttled_gpu,
+)
+from .finding import SEVERITIES, Finding
+
+_FAULTS = (hang, duplicate_data, repeated_order, memory, shared_gpu)
+_SLOWDOWNS = (slow_input, slow_compute, host_pause, comm_bound, data_parallel, idle_gpu, throttled_gpu)
+# A finding on the left explains those on the right, where they blame the same ranks.
+_EXPLAINS = {
+    "hang": ("slow-input", "host-pause", "slow-compute", "idle-gpu"),
+    "throttled-gpu": ("slow-compute",),
+    "shared-gpu": ("slow-compute",),
+}
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    snapshot: Snapshot
+    findings: list[Finding]  # the worst first
+
+    @property
+    def state(self) -> str:
+        snapshot = self.snapshot
+        if snapshot.ended:
+            return "unknown" if snapshot.exit_code is None else "failed" if snapshot.exit_code else "finished"
+        if any(each.code == "hang" for each in self.findings):
+            return "hung"
+        if snapshot.age_us > STALE_US:
+            return "unknown"
+        return "running" if snapshot.whole.wall_us else "starting"
+
+
+def diagnose(snapshot: Snapshot) -> Diagnosis:
+    rules = _FAULTS + _SLOWDOWNS if slowdown.has_settled(snapshot) else _FAULTS
+    findings = _merged([finding for rule in rules for finding in rule.check(snapshot)])
+    findings.sort(
+        key=lambda each: (
+            each.code != "hang",
+            -SEVERITIES.index(each.severity),
+            -(each.recent_cost or each.cost or 0),
+        )
+    )
+    return Diagnosis(snapshot, findings)
+
+
+def suspects(diagnosis: Diagnosis) -> dict[tuple[int, int, int], bool]:
+    """The processes whose stacks are worth sampling, and whether for a warning.
+
+    A hint is enough for this, so that a short job's lines are known by the time its findings are.
+    """
+    snapshot, findings = diagnosis.snapshot, diagnosis.findings
+    if not slowdown.has_settled(snapshot):
+        findings = [finding for rule in _SLOWDOWNS for finding in rule.check(snapshot)]
+    return {
+        suspect: finding.reaches("warning")
+        for finding in reversed(findings)
+        if finding.where is None or finding.reaches("warning")
+        if (finding.recent_cost or finding.cost or 1) > 2 * slowdown.INFO
+        for suspect in finding.suspects
+    }
+
+
+def _merged(findings: list[Finding]) -> list[Finding]:
+    kept = list(findings)
+    for root in findings:
+        symptoms = [
+            each for each in kept if each.code in _EXPLAINS.get(root.code, ()) and set(each.ranks) & set(root.ranks)
+        ]
+        kept = [each for each in kept if not any(each is symptom for symptom in symptoms)]
+        if symptoms and root.code != "hang":  # the symptom's cost is measured, which beats an estimate
+            severity = max(root.severity, symptoms[0].severity, key=SEVERITIES.index)
+            kept = [replace(root, cost=symptoms[0].cost, severity=severity) if each is root else each for each in kept]
+    return kept

@@ -1,0 +1,92 @@
+"""Ranks or workers that should share the data out each read all of it. Only equal content proves it."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+
+from ..model.snapshot import Rank, Snapshot
+from ..wire.samples import LoaderFacts
+from . import words
+from .finding import Finding
+
+Members = list[tuple[Rank, LoaderFacts]]
+
+
+def check(snapshot: Snapshot) -> Iterator[Finding]:
+    same_batches: defaultdict[object, Members] = defaultdict(list)
+    repeating: defaultdict[object, Members] = defaultdict(list)
+    for rank in snapshot.ranks.values():
+        for facts in rank.facts.loaders:
+            hashes = tuple(facts.passes[0].hashes) if facts.passes else ()
+            # Batches that are all alike are a benchmark's dummy data.
+            if not hashes or None in hashes or (len(hashes) > 1 and len(set(hashes)) == 1):
+                continue
+            # Tensor-parallel and pipeline ranks share batches on purpose.
+            if rank.facts.replicas is not None or not rank.facts.model_parallel:
+                same_batches[facts.where, facts.dataset, rank.facts.replicas, hashes].append((rank, facts))
+            if _copies_among_workers(facts) > 1:
+                repeating[facts.where].append((rank, facts))
+    by_site: defaultdict[object, list[Members]] = defaultdict(list)
+    for members in same_batches.values():
+        if len({rank.number for rank, _ in members}) > 1:
+            by_site[members[0][1].where].append(members)
+    yield from (_across_ranks(snapshot, sets) for sets in by_site.values())
+    yield from (_across_workers(snapshot, members) for members in repeating.values())
+
+
+def _copies_among_workers(facts: LoaderFacts) -> int:
+    """Workers take turns, so each round of batches holds one from each."""
+    workers, hashes = facts.num_workers or 0, facts.passes[0].hashes
+    if not facts.iterable or workers < 2:
+        return 1
+    rounds = (hashes[:workers], hashes[workers : 2 * workers])
+    return min(max(Counter(each).values()) for each in rounds if len(each) > 1) if len(hashes) > 1 else 1
+
+
+def _wasted(snapshot: Snapshot, rank: Rank, facts: LoaderFacts, copies: int) -> float | None:
+    tally, wall_us = snapshot.whole.tallies[rank.number].loaders.get(facts.id), snapshot.whole.wall_us
+    return min(1.0, tally.pass_us / wall_us) * (copies - 1) / copies if tally and wall_us else None
+
+
+def _across_ranks(snapshot: Snapshot, sets: list[Members]) -> Finding:
+    rank, facts = sets[0][0]
+    copies = len({each.number for each, _ in sets[0]})
+    culprits = sorted({each.number for members in sets for each, _ in members})
+    made = words.at(facts.where, " made at ")
+    return Finding(
+        "duplicate-data",
+        "across-ranks",
+        "warning",
+        f"{words.ranks_do(culprits, 'gets')} the same batches from the DataLoader{made}, "
+        f"so {copies - 1}/{copies} of that work is wasted.",
+        "Split the stream by torch.distributed.get_rank() inside the dataset."
+        if facts.iterable
+        else f"Pass sampler=DistributedSampler(dataset) to the DataLoader{made}.",
+        culprits,
+        cost=_wasted(snapshot, rank, facts, copies),
+        where=facts.where,
+        evidence={
+            "batches_compared": len(facts.passes[0].hashes),
+            "dataset": facts.dataset,
+            "sampler": facts.sampler,
+        },
+    )
+
+
+def _across_workers(snapshot: Snapshot, members: Members) -> Finding:
+    rank, facts = members[0]
+    copies = _copies_among_workers(facts)
+    return Finding(
+        "duplicate-data",
+        "across-workers",
+        "warning",
+        f"{copies} workers of the DataLoader{words.at(facts.where, ' made at ')} yield the same batches, "
+        f"so each sample of {facts.dataset} is used {copies} times an epoch.",
+        f"In {facts.dataset}.__iter__, take only this worker's share, by torch.utils.data.get_worker_info().",
+        sorted({each.number for each, _ in members}),
+        list(range(facts.num_workers or 0)),
+        _wasted(snapshot, rank, facts, copies),
+        facts.where,
+        {"batches_compared": len(facts.passes[0].hashes), "copies": copies},
+    )

@@ -1,0 +1,35 @@
+"""What a rule says."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from ..wire.samples import Frame
+
+Severity = Literal["info", "warning", "critical"]
+SEVERITIES: tuple[Severity, ...] = ("info", "warning", "critical")
+
+
+@dataclass(frozen=True)
+class Finding:
+    code: str
+    cause: str | None
+    severity: Severity
+    summary: str
+    fix: str
+    ranks: list[int] = field(default_factory=list)  # culprits, never victims
+    workers: list[int] = field(default_factory=list)
+    cost: float | None = None
+    where: Frame | None = None
+    evidence: dict[str, object] = field(default_factory=dict)
+    recent_cost: float | None = None  # where the last minute is clearly worse than the whole run
+    # The processes whose stacks would give it a line: rank, loader and worker, with -1 for the rank itself.
+    suspects: list[tuple[int, int, int]] = field(default_factory=list)
+
+    @property
+    def name(self) -> str:
+        return f"{self.code}/{self.cause}" if self.cause else self.code
+
+    def reaches(self, severity: Severity) -> bool:
+        return SEVERITIES.index(self.severity) >= SEVERITIES.index(severity)

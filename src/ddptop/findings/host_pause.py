@@ -1,0 +1,135 @@
+"""Time outside the step: the job's own code, the garbage collector or the compiler."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from ..model import causes
+from ..model.snapshot import Rank, Snapshot
+from ..model.state import Incident
+from ..wire import codes
+from ..wire.samples import Frame
+from . import slowdown, words
+from .finding import Finding, Severity
+from .slowdown import Slowdown
+
+_KINDS = (
+    ("code", "host", causes.PAUSE, codes.HOST),
+    ("gc", "gc", causes.GC, codes.GC),
+    ("compile", "compile", causes.COMPILE, codes.COMPILE),
+)
+_SAVING = ("/torch/serialization.py", "/torch/distributed/checkpoint/", "/safetensors/")
+_LONG_US = 5_000_000
+_WORTH_NAMING_US = 1_000_000
+
+
+def check(snapshot: Snapshot) -> Iterator[Finding]:
+    for name, kind, cause, phase in _KINDS:
+        cost = slowdown.measure(snapshot, cause)
+        # A long pause in progress is worth showing however long the run has been.
+        paused = [
+            rank
+            for rank in snapshot.ranks.values()
+            if rank.now and rank.now.phase == phase and rank.now.for_us > _WORTH_NAMING_US
+            if not rank.waiting and rank.warm_up_us is not None
+        ]
+        lost_us = cost.lost_us(cause)
+        culprits = (
+            slowdown.leaders(lost_us, 0.5)
+            if cost.level >= slowdown.INFO
+            else [rank.number for rank in paused if snapshot.standstill]
+        )
+        if culprits:
+            rank = snapshot.ranks[max(culprits, key=lambda number: lost_us[number])]
+            yield _finding(snapshot, cost, name, kind, cause, culprits, rank, rank in paused)
+
+
+def _finding(
+    snapshot: Snapshot,
+    cost: Slowdown,
+    name: str,
+    kind: str,
+    cause: int,
+    culprits: list[int],
+    rank: Rank,
+    paused: bool,
+) -> Finding:
+    tally = cost.period.tallies[rank.number]
+    lost_us, times = tally.lost_us[cause], max(1, tally.events[cause])
+    past = slowdown.stalls(snapshot, cost.period, kind, [rank.number])
+    pauses = [(each.where, each.for_us) for each in past] + (
+        [(rank.where, rank.now.for_us)] if paused and rank.now else []
+    )
+    alone = name == "code" and tally.lone_batches > 0
+    phases = (codes.COMPILE,) if name == "compile" else range(codes.BLOCKED) if alone else (codes.HOST,)
+    sampled = slowdown.line_shares(rank, phases)
+    where = slowdown.blamed_line(pauses, lost_us, sampled, 0 if alone else 0.25 * lost_us / max(1, tally.steady_us))
+    if 2 * sum(us for _, us in pauses) > lost_us:
+        times, lost_us = len(pauses), sum(us for _, us in pauses)
+    saving = _is_saving(rank, past)
+    what, fix = _explain(name, where, saving, tally.lone_batches if alone else 0)
+    how = f"{words.count(times, 'time')}, {words.duration(lost_us / times)}{' each' if times > 1 else ''}"
+    waiting = [(each.waiting.group, each.now.for_us) for each in snapshot.ranks.values() if each.waiting and each.now]
+    left_s = slowdown.time_left(snapshot, waiting) if paused else None
+    so_far = f" This pause has lasted {words.duration(rank.now.for_us)}." if paused and rank.now else ""
+    return Finding(
+        "host-pause",
+        name,
+        _severity(snapshot, cost, name, times, lost_us / times, saving),
+        f"{words.ranks_do(culprits, 'pauses')} {what} ({how}){slowdown.chain(cost.period, culprits)}."
+        f"{so_far}{slowdown.timeout_sentence(left_s)}",
+        fix,
+        culprits,
+        cost=cost.whole_cost,
+        where=where,
+        evidence={
+            "pauses": times,
+            "paused_s": round(lost_us / 1e6, 2),
+            "waiting_ranks": slowdown.victims(cost.period, culprits),
+            **({} if left_s is None else {"timeout_in_s": round(left_s)}),
+            **slowdown.stall_evidence(past),
+        },
+        recent_cost=cost.recent_cost,
+        suspects=[(rank.number, -1, -1)],
+    )
+
+
+def _severity(snapshot: Snapshot, cost: Slowdown, name: str, times: int, each_us: float, saving: bool) -> Severity:
+    """A rare checkpoint or a second compilation is normal, however large it looms in a short run."""
+    if times >= slowdown.REPEATED or snapshot.job.source == "trace":
+        return cost.severity
+    glaring = snapshot.ended and (each_us >= _LONG_US or cost.level >= slowdown.CRITICAL)
+    return cost.severity if glaring and not saving and name != "compile" else "info"
+
+
+def _is_saving(rank: Rank, past: list[Incident]) -> bool:
+    stacks = [stack for each in past[-3:] for stack in each.stacks] or [seen.stack for seen in rank.stacks]
+    return any(
+        "checkpoint" in frame.function.lower() or any(path in frame.file for path in _SAVING)
+        for stack in stacks
+        for frame in stack.frames
+    )
+
+
+def _explain(name: str, where: Frame | None, saving: bool, lone_batches: int) -> tuple[str, str]:
+    if name == "gc":
+        return f"for garbage collection{words.at(where)}", (
+            "Call gc.freeze() once set-up is done, so that collections skip the long-lived objects. To make all "
+            "ranks pause together, disable automatic collection and call gc.collect() every few hundred steps."
+        )
+    if name == "compile":
+        return f"to compile again after warm-up{words.at(where)}", (
+            "Run with TORCH_LOGS=recompiles to see which guard fails. Pad to a few shapes or mark them dynamic, "
+            "and pass changing numbers as tensors."
+        )
+    if lone_batches:
+        return f"to go through {words.count(lone_batches, 'batch', 'batches')} alone{words.at(where)}", (
+            "Share the evaluation over all ranks with a DistributedSampler, or run it less often."
+        )
+    if saving:
+        return f"to save a checkpoint{words.at(where)}", (
+            "Save less often, or in the background with torch.distributed.checkpoint.async_save."
+        )
+    return f"outside the step{words.at(where)}", (
+        f"Run the code{words.at(where) or ' between steps'} less often, or hand it to a background thread."
+    )

@@ -1,0 +1,54 @@
+"""Several ranks, or another process, on one GPU."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from ..model.snapshot import Snapshot
+from . import words
+from .finding import Finding
+
+_MIN_READINGS = 5
+
+
+def check(snapshot: Snapshot) -> Iterator[Finding]:
+    # Only a UUID from inside the rank shows where it computes: a stray context is in NVML's list too.
+    owners: defaultdict[str, list[int]] = defaultdict(list)
+    for rank in snapshot.ranks.values():
+        for uuid in rank.facts.gpus[:1]:
+            owners[uuid].append(rank.number)
+    shared = [ranks for ranks in owners.values() if len(ranks) > 1]
+    if shared:
+        gpus = snapshot.ranks[shared[0][0]].gpus
+        name = f"GPU {gpus[0].facts.index}" if gpus else "one GPU"
+        yield Finding(
+            "shared-gpu",
+            "ranks",
+            "warning",
+            f"{words.ranks_do(shared[0], 'computes')} on {name}, and so take turns.",
+            'Call torch.cuda.set_device(int(os.environ["LOCAL_RANK"])) before making the model, and move it there.',
+            sorted(number for ranks in shared for number in ranks),
+            evidence={"ranks_by_gpu": shared[:8]},
+        )
+    crowded = [
+        (rank, gpu)
+        for rank in snapshot.ranks.values()
+        for gpu in rank.gpus
+        if gpu.readings >= _MIN_READINGS and 2 * gpu.crowded >= gpu.readings
+    ]
+    if crowded:
+        rank, gpu = crowded[0]
+        yield Finding(
+            "shared-gpu",
+            "foreign",
+            "warning",
+            f"Rank {rank.number} shares GPU {gpu.facts.index} with {gpu.foreign}, which is not part of this job.",
+            "End that process, or choose a free GPU with CUDA_VISIBLE_DEVICES.",
+            sorted({each.number for each, _ in crowded}),
+            evidence={
+                "gpu": gpu.facts.index,
+                "process": gpu.foreign,
+                "share_of_time": round(gpu.crowded / gpu.readings, 2),
+            },
+        )

@@ -1,0 +1,132 @@
+"""Ranks wait for one whose forward or backward takes longer."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from ..model import causes
+from ..model.snapshot import Snapshot
+from ..wire import codes
+from . import slowdown, words
+from .finding import Finding
+from .slowdown import Slowdown
+
+_CLEARLY_SLOWER = 1.2
+_PHASES = ("forward", "backward", "optimizer")
+
+
+def check(snapshot: Snapshot) -> Iterator[Finding]:
+    cost = slowdown.measure(snapshot, causes.STRAGGLE)
+    if cost.level < slowdown.INFO:
+        return
+    lost_us = cost.lost_us(causes.STRAGGLE)
+    # The time that a rank computed alone, as in evaluation on rank 0, is not in its loss.
+    computes_us = {number: sum(tally.compute_us) for number, tally in cost.period.tallies.items() if tally.steady_us}
+    typical = sorted(computes_us, key=lambda number: computes_us[number])[(len(computes_us) - 1) // 2]
+    culprits = [
+        number
+        for number in slowdown.leaders(lost_us, 0.5)
+        if lost_us[number] - lost_us[typical] >= (_CLEARLY_SLOWER - 1) * computes_us[typical]
+        if lost_us[number] >= 3 * lost_us[typical]
+    ]
+    by_shape = slowdown.measure(snapshot, causes.IMBALANCE)
+    if culprits:
+        yield _one_rank(
+            snapshot,
+            cost.scaled(sum(lost_us[each] for each in culprits) / sum(lost_us.values())),
+            culprits,
+            typical,
+        )
+    elif by_shape.level >= 2 * slowdown.INFO:
+        yield _rotating(by_shape)
+    else:
+        yield from _scattered(snapshot, cost)
+
+
+def _one_rank(snapshot: Snapshot, cost: Slowdown, culprits: list[int], typical: int) -> Finding:
+    tallies = cost.period.tallies
+    worst = max(culprits, key=lambda number: tallies[number].lost_us[causes.STRAGGLE])
+    own_us, usual_us = tallies[worst].compute_us, tallies[typical].compute_us
+    index = max(range(len(_PHASES)), key=lambda each: own_us[each] - usual_us[each])
+    phase, steps = _PHASES[index], max(1, tallies[worst].steps or tallies[worst].batches)
+    # The line to blame is the one where this rank spends more than a normal rank does.
+    looked_at = (codes.FORWARD + index, codes.HOST) if index == 0 else (codes.FORWARD + index,)
+    normal = slowdown.line_shares(snapshot.ranks[typical], looked_at)
+    excess = {
+        frame: share - normal.get(frame, 0)
+        for frame, share in slowdown.line_shares(snapshot.ranks[worst], looked_at).items()
+    }
+    past = slowdown.stalls(snapshot, cost.period, "compute", [worst])
+    lost_us = tallies[worst].lost_us[causes.STRAGGLE]
+    where = slowdown.blamed_line([(each.where, each.for_us) for each in past], lost_us, excess)
+    if 2 * sum(each.for_us for each in past) > lost_us:
+        longest = words.duration(max(each.for_us for each in past))
+        detail = f"stalled {words.count(len(past), 'time')} in {phase}, for up to {longest}"
+    else:
+        detail = (
+            f"takes {words.duration(own_us[index] / steps)} a step in {phase}, where rank {typical} takes "
+            f"{words.duration(usual_us[index] / steps)}"
+        )
+    larger = 2 * tallies[worst].events[causes.IMBALANCE] > 1.6 * tallies[worst].events[causes.STRAGGLE]
+    return Finding(
+        "slow-compute",
+        "one-rank",
+        cost.severity,
+        f"{words.ranks_do(culprits, 'comes')} late to each sync{slowdown.chain(cost.period, culprits)}. "
+        f"{'It' if len(culprits) == 1 else f'Rank {worst}'} {detail}{words.at(where, ', mostly at ')}.",
+        f"Rank {worst} gets the larger batches: share the data out by size."
+        if larger
+        else f"See what rank {worst} does differently in {phase}{words.at(where)}. If the code is the same, "
+        "move it to another GPU or node: when the delay stays behind, the hardware is at fault.",
+        culprits,
+        cost=cost.whole_cost,
+        where=where,
+        evidence={
+            "phase": phase,
+            "ms_per_step": round(own_us[index] / steps / 1000, 1),
+            "typical_ms_per_step": round(usual_us[index] / steps / 1000, 1),
+            "waiting_ranks": slowdown.victims(cost.period, culprits),
+            **slowdown.stall_evidence(past),
+        },
+        recent_cost=cost.recent_cost,
+        suspects=[(worst, -1, -1), (typical, -1, -1)],
+    )
+
+
+def _rotating(cost: Slowdown) -> Finding:
+    late = {number: tally.events[causes.IMBALANCE] for number, tally in cost.period.tallies.items()}
+    return Finding(
+        "slow-compute",
+        "rotating",
+        cost.severity,
+        "Batches differ in size, and at each step all ranks wait for the one that drew the largest. "
+        f"That happened in {words.count(sum(late.values()), 'step')}, to different ranks.",
+        "Give the ranks batches of like size in each step: bucket samples by length, or pack them to a fixed budget.",
+        slowdown.leaders(late, 0.2),
+        cost=cost.whole_cost,
+        evidence={"times_last_with_largest_batch": sum(late.values())},
+        recent_cost=cost.recent_cost,
+    )
+
+
+def _scattered(snapshot: Snapshot, cost: Slowdown) -> Iterator[Finding]:
+    """Ranks always differ a little. Only outright stalls make that worth a word."""
+    lost_us = cost.lost_us(causes.STRAGGLE)
+    past = slowdown.stalls(snapshot, cost.period, "compute", lost_us)
+    stalled_us = sum(each.for_us for each in past)
+    if len(past) >= 2 and stalled_us >= 0.6 * sum(lost_us.values()):
+        culprits = sorted({each.rank for each in past if each.rank is not None})
+        where = slowdown.blamed_line([(each.where, each.for_us) for each in past], stalled_us, {})
+        yield Finding(
+            "slow-compute",
+            None,
+            cost.severity,
+            f"{words.ranks_do(culprits, 'stalls')} now and then in forward or backward{words.at(where)}. "
+            "Neither one rank nor the batches' size explains it.",
+            "Read the incidents' stacks, or record a window with `ddptop profile`.",
+            culprits,
+            cost=cost.whole_cost,
+            where=where,
+            evidence=slowdown.stall_evidence(past),
+            recent_cost=cost.recent_cost,
+        )

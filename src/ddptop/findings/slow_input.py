@@ -1,0 +1,278 @@
+"""Ranks starve because the DataLoader does not keep up."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from ..model import causes
+from ..model.snapshot import Loader, Rank, Snapshot
+from ..model.tally import LoaderTally, bucket_us
+from ..wire import codes
+from ..wire.samples import Frame
+from . import slowdown, words
+from .finding import Finding
+from .slowdown import Slowdown
+
+_SLOW_FACTOR = 4
+_SLOW_FLOOR_US = 30_000
+_FREE_CORE = 0.5
+
+
+@dataclass(frozen=True)
+class _Starved:
+    """One loader, on all the ranks that it starves."""
+
+    snapshot: Snapshot
+    cost: Slowdown
+    members: list[tuple[Rank, Loader, LoaderTally]]  # the longest wait first
+
+    def total(self, field: str) -> int:
+        return sum(getattr(tally, field) for _, _, tally in self.members)
+
+    @property
+    def fetches(self) -> Counter[int]:
+        return sum((Counter(tally.fetches) for _, _, tally in self.members), Counter())
+
+    @property
+    def usual_fetch_us(self) -> float | None:
+        fetches, passed = self.fetches, 0
+        for bucket in sorted(fetches):
+            passed += fetches[bucket]
+            if passed >= 0.35 * fetches.total():
+                return bucket_us(bucket)
+        return None
+
+    @property
+    def mean_fetch_us(self) -> float:
+        return self.total("fetch_us") / max(1, self.fetches.total())
+
+    @property
+    def batch_us(self) -> float:
+        """How fast a rank would take batches if nobody waited for data."""
+        parts = [self.cost.period.parts[rank.number] for rank, _, _ in self.members]
+        batches = sum(self.cost.period.tallies[rank.number].batches for rank, _, _ in self.members)
+        return max(1.0, sum(each.compute + each.comm + each.host for each in parts) / max(1, batches))
+
+    @property
+    def free_cores(self) -> float | None:
+        node = self.snapshot.nodes.get(self.members[0][0].node)
+        return node.free_cores if node else None
+
+    def stalled_now(self) -> list[Rank]:
+        return [
+            rank
+            for rank, loader, _ in self.members
+            if rank.now and rank.now.phase in codes.DATA_PHASES and rank.now.loader == loader.facts.id
+            if rank.now.for_us > max(300_000, 3 * (rank.usual_step_us or 0))
+        ]
+
+
+def check(snapshot: Snapshot) -> Iterator[Finding]:
+    cost = slowdown.measure(snapshot, causes.INPUT)
+    if cost.level < slowdown.INFO:
+        return
+    by_site: defaultdict[object, list[tuple[Rank, Loader, LoaderTally]]] = defaultdict(list)
+    for number, tally in cost.period.tallies.items():
+        rank = snapshot.ranks[number]
+        for loader in rank.loaders if tally.lost_us[causes.INPUT] else ():
+            if (waits := tally.loaders.get(loader.facts.id)) and waits.wait_us:
+                by_site[loader.facts.where, loader.facts.dataset, loader.facts.num_workers].append(
+                    (rank, loader, waits)
+                )
+    all_us = sum(waits.wait_us for members in by_site.values() for _, _, waits in members)
+    for members in by_site.values():
+        portion = sum(waits.wait_us for _, _, waits in members) / all_us
+        members.sort(key=lambda member: -member[2].wait_us)
+        culprits = [member for member in members if 3 * member[2].wait_us >= members[0][2].wait_us]
+        if cost.level * portion >= slowdown.INFO:
+            yield _finding(_Starved(snapshot, cost.scaled(portion), culprits), portion)
+
+
+def _finding(starved: _Starved, portion: float) -> Finding:
+    snapshot, cost, cause = starved.snapshot, starved.cost, _cause(starved)
+    rank, loader, tally = starved.members[0]
+    numbers = sorted({each.number for each, _, _ in starved.members})
+    past = [
+        each for each in slowdown.stalls(snapshot, cost.period, "data", [rank.number]) if each.loader == loader.facts.id
+    ]
+    stalled = [(each.where, each.for_us) for each in past]
+    stalled += [(each.where, each.now.for_us) for each in starved.stalled_now() if each.now]
+    sampled = slowdown.line_shares(rank, codes.DATA_PHASES, loader.facts.id if loader.facts.num_workers else -1)
+    where = slowdown.blamed_line(stalled, tally.wait_us, sampled)
+    if cause == "worker-restart":
+        cost, where = slowdown.measure(snapshot, causes.RESTART).scaled(portion), loader.facts.where
+    workers = _late_workers(starved) if cause == "slow-samples" else []
+    detail, fix = _explain(starved, cause, workers, where)
+    owing = sorted(tally.owed_us, key=lambda worker: -tally.owed_us[worker])[:2] or [0]
+    busy = slowdown.busy_but_waiting(snapshot, slowdown.victims(cost.period, numbers))
+    return Finding(
+        "slow-input",
+        cause,
+        cost.severity,
+        f"{words.ranks_do(numbers, 'waits')} for data{slowdown.chain(cost.period, numbers)}. {detail}{busy}",
+        fix,
+        numbers,
+        workers,
+        cost.whole_cost,
+        where,
+        {**_evidence(starved, cause), **slowdown.stall_evidence(past)},
+        cost.recent_cost,
+        [(rank.number, loader.facts.id, each) for each in owing]
+        if loader.facts.num_workers
+        else [(rank.number, -1, -1)],
+    )
+
+
+def _cause(starved: _Starved) -> str | None:
+    rank, loader, _ = starved.members[0]
+    wait_us, fetch_us, usual_us = starved.total("wait_us"), starved.total("fetch_us"), starved.usual_fetch_us
+    if loader.facts.num_workers == 0:
+        return "no-workers"
+    if starved.total("restart_us") > 0.6 * wait_us and starved.total("restarts") >= 2:
+        return "worker-restart"
+    if usual_us is None or not loader.facts.num_workers:
+        return None
+    slow_from_us = max(_SLOW_FACTOR * usual_us, _SLOW_FLOOR_US)
+    slow_us = sum(bucket_us(bucket) * n for bucket, n in starved.fetches.items() if bucket_us(bucket) > slow_from_us)
+    running_us = [
+        (each.owing.for_ms or 0) * 1000
+        for each in starved.stalled_now()
+        if each.owing and each.owing.state == codes.FETCHING
+    ]
+    if slow_us + sum(us for us in running_us if us > slow_from_us) >= 0.6 * wait_us:
+        return "slow-samples"
+    if fetch_us < 0.6 * wait_us:
+        return None  # the workers were idle for much of the wait
+    running, queued = starved.total("cpu_us") / fetch_us, starved.total("delay_us") / fetch_us
+    if running + queued < 0.5:
+        return "io-bound"
+    node = starved.snapshot.nodes.get(rank.node)
+    pinned = node and node.reading and (rank.facts.cores or 0) < (node.reading.cores or 0)
+    if queued > 0.35 or (pinned and (rank.facts.cores or 0) <= loader.facts.num_workers):
+        return "cpu-starved"
+    if starved.free_cores is None:
+        return None
+    return "too-few-workers" if starved.free_cores >= _FREE_CORE else "cpu-starved"
+
+
+def _late_workers(starved: _Starved) -> list[int]:
+    owed_us = sum((Counter(tally.owed_us) for _, _, tally in starved.members), Counter[int]())
+    slow = {each.worker for _, loader, _ in starved.members for each in loader.state.slow}
+    slow |= {rank.owing.id for rank in starved.stalled_now() if rank.owing}
+    return slowdown.leaders(owed_us, 0.25) or sorted(slow)
+
+
+def _explain(starved: _Starved, cause: str | None, workers: list[int], where: Frame | None) -> tuple[str, str]:
+    rank, loader, tally = starved.members[0]
+    facts, fetch_us = loader.facts, max(1, starved.total("fetch_us"))
+    made = words.at(facts.where, " made at ")
+    free = starved.free_cores
+    cores = "" if free is None else f"; {free:.1f} cores are free" if free < 10 else f"; {free:.0f} cores are free"
+    per_batch_us = tally.wait_us / max(1, tally.batches) if cause == "no-workers" else starved.mean_fetch_us
+    enough = max((facts.num_workers or 0) + 1, math.ceil(1.1 * per_batch_us / starved.batch_us))
+    takes = f"{words.duration(per_batch_us)} a batch"
+    mostly = words.at(where, ", mostly at ")
+    if cause == "no-workers":
+        return (
+            f"With num_workers=0 the rank loads its own data, at {takes}{mostly}.",
+            f"Set num_workers={enough} on the DataLoader{made}, which would keep up{cores}.",
+        )
+    if cause == "worker-restart":
+        each = words.duration(starved.total("restart_us") / starved.total("restarts"))
+        return (
+            f"Each epoch waits {each} for its first batch from the DataLoader{made}.",
+            "Its workers persist already, so make epochs longer, or iterate once over a repeating sampler."
+            if facts.persistent
+            else f"Set persistent_workers=True on the DataLoader{made}, and make it once, outside the epoch loop.",
+        )
+    if cause == "slow-samples":
+        return _slow_samples(starved, workers, where)
+    if cause == "io-bound":
+        asleep = 1 - (starved.total("cpu_us") + starved.total("delay_us")) / fetch_us
+        rate = f", reading {words.size(1000 * tally.read_kb_s / tally.readings)}/s" if tally.readings else ""
+        source = f" from {loader.state.mount}" if loader.state.mount and rate else ""
+        return (
+            f"The workers take {takes} and sleep or wait for I/O for {asleep:.0%} of it{mostly}{rate}{source}.",
+            f"Waiting needs no core, so set num_workers={enough} on the DataLoader{made}. "
+            "If the storage is at its limit, copy the data to a local disk or pack small files into shards.",
+        )
+    if cause == "too-few-workers":
+        return (
+            f"Its {words.count(facts.num_workers or 0, 'worker runs', 'workers run')} flat out on the CPU, "
+            f"at {takes}{mostly}.",
+            f"About {enough} workers per rank would keep up{cores}. Raise num_workers on the DataLoader{made}.",
+        )
+    if cause == "cpu-starved":
+        needed = starved.total("cpu_us") / max(1, starved.fetches.total()) / starved.batch_us
+        allowed = f" The rank may use {words.count(rank.facts.cores, 'core')}." if rank.facts.cores else ""
+        return (
+            f"The CPU is the limit: workers take {takes}{mostly}, and queue for a core for "
+            f"{starved.total('delay_us') / fetch_us:.0%} of it.{allowed}",
+            f"More workers will not help. Loading needs about {needed:.1f} cores per rank: widen the affinity, "
+            f"cgroup quota or --cpus-per-task, or do less per sample{words.at(where)} by preprocessing once.",
+        )
+    if starved.usual_fetch_us is None:
+        return (
+            f"Nothing is known of the workers' fetches, so the cause is open{mostly}.",
+            "Start the job with `ddptop run`, which sees inside the workers."
+            if starved.snapshot.job.source != "probe"
+            else "Let it run for a few more batches, or press s for the workers' stacks.",
+        )
+    return (
+        "The workers are idle for much of that time, so it goes into handing batches over.",
+        "Return a few large tensors from collate_fn, not many small objects, and check the sampler's speed.",
+    )
+
+
+def _slow_samples(starved: _Starved, workers: list[int], where: Frame | None) -> tuple[str, str]:
+    usual = words.duration(starved.usual_fetch_us or 0)
+    stalled = next((rank for rank in starved.stalled_now() if rank.owing and rank.owing.for_ms), None)
+    if stalled and stalled.owing and stalled.owing.state == codes.FETCHING:
+        worker = stalled.owing
+        asleep = {"S": ", asleep", "D": ", in disk wait"}.get(worker.usage.state if worker.usage else "", "")
+        whose = "Its" if len(starved.members) == 1 else f"Rank {stalled.number}'s"
+        detail = (
+            f"{whose} worker {worker.id} has been reading one batch for {words.duration((worker.for_ms or 0) * 1000)}"
+            f"{asleep}{words.at(stalled.where or where)}."
+        )
+    else:
+        slow_ms = [each.ms for _, loader, _ in starved.members for each in loader.state.slow]
+        longest = f"up to {words.duration(max(slow_ms) * 1000)}" if slow_ms else "far longer"
+        who = words.ranks(workers, "worker") if workers else "the workers"
+        detail = f"A few batches take {who} {longest}{words.at(where)}, where most take {usual}."
+    return detail, (
+        f"Find why a few samples are slow{words.at(where)} (the evidence has their batches' indices), and cache, "
+        "shrink or move them. If order does not matter, in_order=False lets ready batches pass a slow one."
+    )
+
+
+def _evidence(starved: _Starved, cause: str | None) -> dict[str, object]:
+    rank, loader, tally = starved.members[0]
+    evidence: dict[str, object] = {
+        "loader": words.place(loader.facts.where) if loader.facts.where else None,
+        "num_workers": loader.facts.num_workers,
+        "data_wait_s": round(tally.wait_us / 1e6, 2),
+        "waiting_ranks": slowdown.victims(starved.cost.period, [each.number for each, _, _ in starved.members]),
+        "free_cores": starved.free_cores,
+    }
+    if fetch_us := starved.total("fetch_us"):
+        evidence["mean_fetch_ms"] = round(starved.mean_fetch_us / 1000, 1)
+        evidence["fetch_on_cpu"] = round(min(1, starved.total("cpu_us") / fetch_us), 2)
+        evidence["fetch_queued_for_cpu"] = round(min(1, starved.total("delay_us") / fetch_us), 2)
+    if cause == "io-bound":
+        evidence["mount"] = loader.state.mount
+        evidence["read_mb_s"] = round(tally.read_kb_s / tally.readings / 1000, 2) if tally.readings else None
+    if cause == "slow-samples":
+        evidence["slow_batches"] = [
+            {
+                "rank": rank.number,
+                "worker": each.worker,
+                "seconds": each.ms / 1000,
+                "indices": list(each.indices),
+            }
+            for each in sorted(loader.state.slow, key=lambda each: -each.ms)[:3]
+        ]
+    return evidence

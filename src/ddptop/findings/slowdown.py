@@ -1,0 +1,155 @@
+"""What the rules about lost time share: when there is enough to say, how bad it is, and who suffers."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass
+
+from ..model.periods import Period
+from ..model.snapshot import Rank, Snapshot
+from ..model.state import Incident
+from ..wire.samples import Frame
+from . import words
+from .finding import Severity
+
+INFO = 0.05
+WARNING = 0.15
+CRITICAL = 0.40
+REPEATED = 3
+_LIVE_EVIDENCE_US = 3_000_000
+_FINAL_EVIDENCE_US = 300_000
+_CLEARLY_WORSE = 1.3
+
+
+@dataclass(frozen=True)
+class Slowdown:
+    period: Period  # in which it shows most
+    whole_cost: float
+    recent_cost: float | None
+    level: float  # what the severity follows
+
+    def scaled(self, portion: float) -> Slowdown:
+        recent = None if self.recent_cost is None else self.recent_cost * portion
+        return Slowdown(self.period, self.whole_cost * portion, recent, self.level * portion)
+
+    @property
+    def severity(self) -> Severity:
+        return severity_of(self.level)
+
+    def lost_us(self, cause: int) -> dict[int, int]:
+        return {number: tally.lost_us[cause] for number, tally in self.period.tallies.items()}
+
+
+def severity_of(share: float) -> Severity:
+    return "critical" if share >= CRITICAL else "warning" if share >= WARNING else "info"
+
+
+def has_settled(snapshot: Snapshot) -> bool:
+    """Whether the job has run long enough past its warm-up for shares of time to mean something."""
+    if snapshot.job.source == "trace":
+        return True
+    return snapshot.whole.steady_us >= (_FINAL_EVIDENCE_US if snapshot.ended else _LIVE_EVIDENCE_US)
+
+
+def measure(snapshot: Snapshot, cause: int) -> Slowdown:
+    whole, recent = snapshot.whole.costs[cause], snapshot.recent.costs[cause]
+    if snapshot.ended or not snapshot.held:
+        return Slowdown(snapshot.whole, whole, None, whole)
+    # A fault that begins on the second day is a small share of the whole run, yet it matters now.
+    repeated = any(each.events[cause] >= REPEATED for each in snapshot.recent.tallies.values())
+    if repeated and recent >= INFO and recent > _CLEARLY_WORSE * whole:
+        return Slowdown(snapshot.recent, whole, recent, max(recent, snapshot.held[1][cause]))
+    return Slowdown(snapshot.whole, whole, None, max(whole, snapshot.held[0][cause]))
+
+
+def leaders(amounts: Mapping[int, float], fraction: float) -> list[int]:
+    """Those with at least this fraction of the largest amount."""
+    top = max(amounts.values(), default=0)
+    return sorted(key for key, amount in amounts.items() if amount > 0 and amount >= fraction * top)
+
+
+def victims(period: Period, culprits: Collection[int]) -> list[int]:
+    return [
+        number
+        for number, parts in period.parts.items()
+        if number not in culprits and parts.peer_wait > 0.5 * INFO * parts.total
+    ]
+
+
+def chain(period: Period, culprits: Collection[int]) -> str:
+    """`, and rank 0 waits for it`, or nothing."""
+    waiting = victims(period, culprits)
+    if not waiting:
+        return ""
+    who = f"rank {waiting[0]} waits" if len(waiting) == 1 else f"{len(waiting)} ranks wait"
+    return f", and {who} for {'it' if len(culprits) == 1 else 'them'}"
+
+
+def busy_but_waiting(snapshot: Snapshot, waiting: Iterable[int]) -> str:
+    """Why nvidia-smi looks fine, if it does at this moment."""
+    for rank in (snapshot.ranks[number] for number in waiting):
+        for gpu in rank.gpus if rank.waiting else ():
+            reading, limit_w = gpu.reading, gpu.facts.power_limit_w
+            if reading and (reading.utilization_pct or 0) >= 90:
+                power = f" at {reading.power_w} of {limit_w} W" if reading.power_w and limit_w else ""
+                return f" The waiting GPUs read {reading.utilization_pct}% busy{power}: they spin in the collective."
+    return ""
+
+
+def stalls(snapshot: Snapshot, period: Period, kind: str, culprits: Collection[int]) -> list[Incident]:
+    since_us = 0 if period is snapshot.whole else snapshot.at_us - period.wall_us
+    return [
+        each for each in snapshot.incidents if each.kind == kind and each.rank in culprits and each.at_us >= since_us
+    ]
+
+
+def line_shares(rank: Rank, phases: Collection[int], loader: int = -1) -> dict[Frame, float]:
+    """The share of the rank's samples on each line. With a loader, that of its workers' samples."""
+    counted = [each for each in rank.lines if each.loader == loader]
+    samples = sum(each.samples for each in counted)
+    counts: Counter[Frame] = Counter()
+    for each in counted:
+        for phase, frame, number in each.counts:
+            counts[frame] += number if phase in phases else 0
+    return {frame: number / samples for frame, number in counts.items() if number > 1}
+
+
+def blamed_line(
+    stalled: Iterable[tuple[Frame | None, int]],
+    lost_us: int,
+    sampled: Mapping[Frame, float],
+    least_share: float = 0,
+) -> Frame | None:
+    """Where long stalls sat, if they are most of the loss. Otherwise the line that sampling found most."""
+    by_line: Counter[Frame] = Counter()
+    for frame, us in stalled:
+        if frame is not None:
+            by_line[frame] += us
+    longest = by_line.most_common(1)
+    if longest and 2 * longest[0][1] >= lost_us:
+        return longest[0][0]
+    hottest = max(sampled, key=lambda frame: sampled[frame], default=None)
+    if hottest is not None and sampled[hottest] > least_share:
+        return hottest
+    return longest[0][0] if longest and 5 * longest[0][1] >= lost_us else None
+
+
+def stall_evidence(past: list[Incident]) -> dict[str, object]:
+    if not past:
+        return {}
+    return {"stalls": len(past), "longest_stall_s": round(max(each.for_us for each in past) / 1e6, 2)}
+
+
+def time_left(snapshot: Snapshot, waiting: Iterable[tuple[int, int]]) -> float | None:
+    """Seconds until the first timeout, given each waiter's group and how long it has waited."""
+    left = [
+        group.timeout_s - for_us / 1e6
+        for key, for_us in waiting
+        if (group := snapshot.groups.get(key)) and group.timeout_s
+    ]
+    return max(0.0, min(left)) if left and not snapshot.ended else None
+
+
+def timeout_sentence(left_s: float | None) -> str:
+    return "" if left_s is None else f" The timeout comes in {words.duration(left_s * 1e6)}."

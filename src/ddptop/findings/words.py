@@ -1,0 +1,73 @@
+"""Numbers and lists as a sentence wants them."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Collection
+
+from ..wire.ranges import to_ranges
+from ..wire.samples import Frame, Sync
+
+_MAX_RANGES = 6
+_OPS = {
+    "gradients": "DDP's gradient all-reduce",
+    "buffers": "DDP's buffer broadcast",
+    "setup": "DDP's set-up",
+    "rendezvous": "init_process_group",
+    "wait": "a collective",
+}
+
+
+def numbers(values: Collection[int]) -> str:
+    ranges = to_ranges(values)
+    shown = [str(first) if first == last else f"{first}-{last}" for first, last in ranges[:_MAX_RANGES]]
+    rest = sum(last - first + 1 for first, last in ranges[_MAX_RANGES:])
+    return ", ".join(shown) + (f" and {rest} more" if rest else "")
+
+
+def ranks(values: Collection[int], noun: str = "rank") -> str:
+    return f"{noun}{'' if len(values) == 1 else 's'} {numbers(values)}"
+
+
+def ranks_do(values: Collection[int], one: str, several: str = "") -> str:
+    """`Rank 1 waits`, or `Ranks 0-1 wait`."""
+    return f"{ranks(values, 'Rank')} {one if len(values) == 1 else several or one.removesuffix('s')}"
+
+
+def count(number: int, noun: str, plural: str = "") -> str:
+    return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
+
+
+def duration(us: float) -> str:
+    seconds = us / 1e6
+    if seconds < 0.01:
+        return f"{seconds * 1000:.1f} ms"
+    if seconds < 1:
+        return f"{seconds * 1000:.0f} ms"
+    if seconds < 120:
+        return f"{seconds:.1f} s" if seconds < 10 else f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
+
+
+def size(nbytes: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if nbytes < 1000:
+            return f"{nbytes:.1f} {unit}" if nbytes < 10 and unit != "B" else f"{nbytes:.0f} {unit}"
+        nbytes /= 1000
+    return f"{nbytes:.1f} TB"
+
+
+def place(frame: Frame) -> str:
+    return f"{os.path.basename(frame.file)}:{frame.line}"
+
+
+def at(frame: Frame | None, lead: str = " at ") -> str:
+    return f"{lead}{place(frame)}" if frame else ""
+
+
+def collective(sync: Sync) -> str:
+    return _OPS.get(sync.op, sync.op or "a collective")
+
+
+def sentence(text: str) -> str:
+    return text[:1].upper() + text[1:]

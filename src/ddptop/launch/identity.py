@@ -1,0 +1,85 @@
+"""A job's id and aliases, chosen so that the nodes of one job agree on them without talking."""
+
+from __future__ import annotations
+
+import os
+import re
+import secrets
+import socket
+import zlib
+from collections.abc import Mapping, Sequence
+from itertools import pairwise
+from typing import NamedTuple
+
+from ..wire.errors import UserError
+from ..wire.text import printable
+
+
+class Identity(NamedTuple):
+    id: str
+    aliases: list[str]
+    node: str
+    repeatable: bool  # the same job, started again or on another node, gets the same id
+
+
+def option(command: Sequence[str], name: str) -> str | None:
+    """The value of a torchrun option, in either of its spellings."""
+    for word, following in zip(command, [*command[1:], None], strict=True):
+        flag, equals, value = word.partition("=")
+        if flag.replace("_", "-") == name:
+            return value if equals else following
+    return None
+
+
+def identify(command: Sequence[str], name: str | None, environment: Mapping[str, str]) -> Identity:
+    if name is not None and (not name.strip(".") or "/" in name or printable(name) != name or len(name.encode()) > 100):
+        raise UserError(f"--job {name!r} cannot name a folder. Give up to 100 printable characters, with no slash.")
+    slurm = environment.get("SLURM_JOB_ID")
+    rendezvous = option(command, "--rdzv-id") or environment.get("TORCHELASTIC_RUN_ID")
+    aliases = [printable(each) for each in (slurm, rendezvous) if each and each != "none"]
+    shared = slurm or (rendezvous if rendezvous != "none" else None) or _meeting_point(command, environment)
+    suffix = _safe(shared) if shared else secrets.token_hex(2)
+    return Identity(
+        name or f"{script_name(command)}-{suffix}", aliases, _node(command, environment), bool(name or shared)
+    )
+
+
+def script_name(command: Sequence[str]) -> str:
+    modules = [
+        following for word, following in pairwise(command) if word == "-m" and not following.startswith("torch.")
+    ]
+    script = next(
+        (word for word in command if word.endswith((".py", ".sh")) and " " not in word.rpartition("/")[2]),
+        None,
+    )
+    return _safe(
+        os.path.splitext(os.path.basename(script))[0]
+        if script
+        else modules[0]
+        if modules
+        else os.path.basename(command[0])
+    )
+
+
+def _meeting_point(command: Sequence[str], environment: Mapping[str, str]) -> str | None:
+    """Where the nodes of a job meet, if there are several."""
+    if (option(command, "--nnodes") or "1") != "1":
+        point = [option(command, name) for name in ("--rdzv-endpoint", "--master-addr", "--master-port")]
+    elif environment.get("WORLD_SIZE", "1") != "1":
+        point = [environment.get(name) for name in ("MASTER_ADDR", "MASTER_PORT")]
+    else:
+        return None
+    return f"{zlib.crc32(ascii(point).encode()) & 0xFFFF:04x}"
+
+
+def _node(command: Sequence[str], environment: Mapping[str, str]) -> str:
+    """Several `ddptop run` may share a host: one per task, or one per torchrun."""
+    places = (option(command, "--node-rank"), environment.get("RANK"), environment.get("SLURM_PROCID"))
+    place = next((each for each in places if each), None)
+    if place is None and (option(command, "--nnodes") or "1") != "1":
+        place = str(os.getpid())
+    return printable(socket.gethostname() + (f".{place}" if place else ""))
+
+
+def _safe(text: str) -> str:
+    return re.sub(r"[^A-Za-z0-9_.-]+", "-", text).strip("-.")[:40] or "job"

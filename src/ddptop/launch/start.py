@@ -1,0 +1,89 @@
+"""Checks all that can be checked, and then starts the job."""
+
+from __future__ import annotations
+
+import errno
+import os
+import shutil
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..collect import jobs, procfs
+from ..recording.folder import claim
+from ..wire import runtime
+from ..wire.errors import UserError
+from ..wire.text import mask_command
+from . import environment
+from .identity import identify
+from .log import Log
+from .signals import Relay
+
+
+@dataclass
+class Started:
+    job: jobs.Job
+    process: subprocess.Popen[bytes]
+    relay: Relay
+    log: Log | None
+
+
+def start(
+    command: list[str],
+    name: str | None,
+    out: str | None,
+    capture: bool,
+    max_bytes: int,
+    profile_every_s: float | None,
+) -> Started:
+    if sys.platform != "linux":
+        raise UserError("live jobs need Linux. `ddptop replay` and `ddptop report` work anywhere.")
+    if not command:
+        raise UserError(
+            "there is no command to run. Give one, as in `ddptop run -- torchrun --nproc-per-node 2 train.py`."
+        )
+    if shutil.which(command[0]) is None:
+        hint = f" For a script, try `ddptop run -- python {command[0]}`." if command[0].endswith(".py") else ""
+        cause = "is not executable" if os.path.isfile(command[0]) else "was not found"
+        raise UserError(f"the command {command[0]!r} {cause}. Check its spelling and PATH.{hint}")
+    variables = environment.as_received()
+    identity = identify(command, name, variables)
+    recording = Path(out if out is not None else os.path.join(runtime.DEFAULT_RUNS, identity.id)).absolute()
+    jobs.running()  # clears away what killed jobs left
+    folder = runtime.make_job_folder(f"{identity.id}.{os.getpid()}")
+    try:
+        attempt = claim(recording, identity.id, identity.node, identity.repeatable)
+        log = Log(identity.id) if capture else None
+        if log is not None:
+            variables.setdefault("PYTHONUNBUFFERED", "1")  # as on the terminal that it would have had
+        relay = Relay()
+        process = _spawn(command, environment.with_probe(variables, folder), log)
+    except BaseException:
+        shutil.rmtree(folder, ignore_errors=True)
+        raise
+    relay.aim(process.pid)
+    job = jobs.Job(
+        identity.id, folder, identity.node, process.pid, _start_time(process.pid),
+        os.getpid(), _start_time(os.getpid()),
+        mask_command(command), identity.aliases, "probe", str(recording), attempt, max_bytes, profile_every_s,
+    )  # fmt: skip
+    return Started(job, process, relay, log)
+
+
+def _spawn(command: list[str], variables: dict[str, str], log: Log | None) -> subprocess.Popen[bytes]:
+    fd = log.fd if log else None
+    try:
+        # Launchers such as srun hand the job descriptors of their own, so none is closed.
+        return subprocess.Popen(command, env=variables, stdout=fd, stderr=fd, close_fds=False)
+    except OSError as error:
+        if error.errno == errno.ENOEXEC:  # a script with no #! line, which a shell runs itself
+            return _spawn(["/bin/sh", shutil.which(command[0]) or command[0], *command[1:]], variables, log)
+        raise UserError(
+            f"cannot start {command[0]!r}: {error.strerror}. If it is a script, check its #! line."
+        ) from error
+
+
+def _start_time(pid: int) -> int:
+    now = procfs.stat_of(pid)
+    return now.started if now else -1

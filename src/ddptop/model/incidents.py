@@ -1,0 +1,97 @@
+"""Stalls that are over, and the stacks that were taken while they lasted."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from ..wire.samples import Frame, Stack
+from .state import Incident, RankState, Seen
+
+MIN_US = 500_000
+_USUAL_STEPS = 5
+_SLACK_US = 100_000
+_SEEN_KEPT = 8
+_FRAMES_KEPT = 20
+
+
+def threshold_us(rank: RankState) -> int:
+    return max(MIN_US, _USUAL_STEPS * (rank.usual_step_us or 0))
+
+
+def where(frames: Sequence[Frame]) -> Frame | None:
+    """The innermost frame of the user's own, or failing that of an installed library other than torch."""
+    library = (frame for frame in frames if "-packages/" in frame.file and "/torch/" not in frame.file)
+    return next((frame for frame in frames if frame.user), None) or next(library, None)
+
+
+def remember(rank: RankState, stack: Stack, at_us: int) -> None:
+    stall_us = None if stack.stall_age_us is None else at_us - stack.stall_age_us
+    own = [seen for seen in rank.stacks if (seen.stack.loader, seen.stack.worker) == (stack.loader, stack.worker)]
+    last = own[-1] if own else None
+    if last and stall_us is not None and last.stall_us is not None and abs(stall_us - last.stall_us) < _SLACK_US:
+        if last.stack.frames == stack.frames:
+            last.at_us, last.count = at_us, last.count + 1
+            return
+        rank.moved_us[stack.worker] = at_us
+    # Older ones stay only as long as a stall that has just ended may need them.
+    stale = [seen for seen in own if seen.stall_us is None or at_us - seen.at_us > 30_000_000] + own[: 1 - _SEEN_KEPT]
+    rank.stacks = [seen for seen in rank.stacks if not any(seen is old for old in stale)]
+    rank.stacks.append(Seen(stack, at_us, stall_us))
+
+
+def stack_during(rank: RankState, start_us: int, end_us: int, worker: int = -1) -> Stack | None:
+    """Of a stall that began between these times, the stack at the line that was seen most."""
+    candidates = [
+        seen
+        for seen in rank.stacks
+        if seen.stack.worker == worker and seen.stall_us is not None
+        if start_us - _SLACK_US <= seen.stall_us <= end_us
+    ]
+    votes: Counter[Frame | None] = Counter()
+    for seen in candidates:
+        votes[where(seen.stack.frames)] += seen.count
+    best = max(reversed(candidates), key=lambda seen: votes[where(seen.stack.frames)], default=None)
+    return best.stack if best else None
+
+
+def where_now(rank: RankState, worker: int = -1) -> Frame | None:
+    """The line at which the rank or a worker sits, if that was seen during the stall in progress."""
+    if rank.now is None or not rank.stacks:
+        return None
+    start_us = rank.at_us - rank.now.for_us
+    stack = stack_during(rank, start_us, start_us + _SLACK_US, worker)
+    return where(stack.frames) if stack else None
+
+
+def make(
+    rank: RankState, kind: str, start_us: int, end_us: int, for_us: int, worker: int = -1, loader: int = -1
+) -> Incident:
+    last_start_us = max(start_us, end_us - for_us // 2)
+    found = [stack_during(rank, start_us, last_start_us, each) for each in dict.fromkeys((worker, -1))]
+    stacks = [replace(stack, frames=stack.frames[:_FRAMES_KEPT], stall_age_us=None) for stack in found if stack]
+    line = where(found[0].frames) if found[0] else None
+    return Incident(start_us, for_us, rank.steps or rank.batches, kind, rank.facts.rank, worker, loader, line, stacks)
+
+
+class IncidentGroup(NamedTuple):
+    """Stalls with one cause, oldest first."""
+
+    kind: str
+    where: Frame | None
+    members: list[Incident]
+
+    @property
+    def total_us(self) -> int:
+        return sum(each.for_us for each in self.members)
+
+
+def grouped(incidents: Iterable[Incident]) -> list[IncidentGroup]:
+    """The costliest first. Without a line to tell causes apart, the rank does."""
+    groups: dict[object, IncidentGroup] = {}
+    for each in incidents:
+        key = (each.kind, each.where[:2] if each.where else each.rank)
+        groups.setdefault(key, IncidentGroup(each.kind, each.where, [])).members.append(each)
+    return sorted(groups.values(), key=lambda group: -group.total_us)

@@ -1,0 +1,191 @@
+"""Ticks in, snapshots out."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Iterable
+
+from ..wire import codes
+from ..wire.samples import RankFacts, RankTick, Span, Sync, Tick
+from . import incidents, readings, spans, waits
+from .groups import Groups
+from .periods import Period, periods
+from .snapshot import STALE_US, Snapshot, take_snapshot
+from .state import Incident, NodeState, RankState, State
+from .syncs import Syncs
+from .tally import Tally, copy_of
+
+INCIDENTS_KEPT = 2000  # the latest; a recording has them all
+_BEAT_US = 700_000
+_MARK_US = 30_000_000
+_MARK_STEPS = 8
+_STEP_TIMES_KEPT = 200
+_BACKLASH = 0.8
+
+
+class Model:
+    def __init__(self, state: State | None = None, past: Iterable[Incident] = ()) -> None:
+        self._begin(state or State(), past)
+
+    def _begin(self, state: State, past: Iterable[Incident] = ()) -> None:
+        self.state = state
+        self.incidents = deque(past, maxlen=INCIDENTS_KEPT)
+        self._groups = Groups()
+        self._syncs = Syncs(state, self._groups, self._report)
+        self._periods: tuple[Period, Period] | None = None
+        for rank in state.ranks.values():
+            self._groups.learn(rank.facts.groups)
+
+    def apply(self, tick: Tick) -> None:
+        if tick.attempt < self.state.attempt:
+            return
+        if tick.attempt > self.state.attempt or not self.state.first_us:
+            self._begin(State(self.state.job, tick.attempt, tick.at_us, mark_us=tick.at_us))
+        state, self._periods = self.state, None
+        state.at_us = max(state.at_us, tick.at_us)
+        state.job = tick.job or state.job
+        for facts in tick.facts:
+            self._rank(facts.rank, tick).facts = facts
+            self._groups.learn(facts.groups)
+        for stack in tick.stacks:
+            incidents.remember(self._rank(stack.rank, tick), stack, tick.at_us)
+        for lines in tick.lines:
+            readings.fold_lines(self._rank(lines.rank, tick), lines)
+        for profile in tick.profiles:
+            self._rank(profile.rank, tick).profile = profile
+        ranks = [self._rank(each.rank, tick) for each in tick.ranks]
+        self._fold_spans(ranks, tick)
+        for rank, each in zip(ranks, tick.ranks, strict=True):
+            self._fold_present(rank, each, tick.at_us)
+        for flight in tick.flights:
+            self._take_flight(self._rank(flight.rank, tick), flight.pending)
+        training = any(rank.warm_up_us is not None and rank.now for rank in ranks)
+        readings.fold_node(state.nodes.setdefault(tick.node, NodeState()), tick, training)
+        if tick.at_us - state.beat_us >= _BEAT_US or (tick.end and self._ended()):
+            self._beat()
+
+    def snapshot(self, now_us: int | None = None) -> Snapshot:
+        """`now_us` is for a live job, whose data grows stale when no tick comes."""
+        whole, recent = self._periods or periods(self.state, self._ended_well())
+        return take_snapshot(self.state, self._groups, whole, recent, tuple(self.incidents), now_us)
+
+    def _rank(self, number: int, tick: Tick) -> RankState:
+        rank = self.state.ranks.get(number)
+        if rank is None:
+            rank = self.state.ranks[number] = RankState(RankFacts(number), tick.node)
+            if self.state.job and self.state.job.source != "probe":
+                rank.warm_up_us = 0  # the job had been running before it was seen
+        return rank
+
+    def _fold_spans(self, ranks: list[RankState], tick: Tick) -> None:
+        state = self.state
+        timed: list[tuple[int, RankState, Span]] = []
+        for rank, each in zip(ranks, tick.ranks, strict=True):
+            # The counts are absolute, so they stay right across ticks that were lost.
+            rank.steps = each.steps - sum(span.steps for span in each.spans)
+            rank.batches = each.batches - sum(span.batches for span in each.spans)
+            end_us = tick.at_us - (each.now.for_us + sum(each.now.open_us) if each.now else 0)
+            own = []
+            for span in reversed(each.spans or self._cut_off(rank, each)):
+                own.append((end_us, rank, span))
+                end_us -= sum(span.us)
+            timed += reversed(own)
+        # In order of time, a wait in one group is settled before the lateness that it causes in the next.
+        timed.sort(key=lambda item: item[0])
+        leader = state.ranks[min(state.ranks)] if ranks else None
+        for end_us, rank, span in timed:
+            step_us, before = rank.step_us, rank.steps or rank.batches
+            leg = spans.fold(rank, span, end_us, self._report)
+            if leg is not None:
+                self._syncs.arrive(rank.facts.rank, leg)
+            state.overflows += bool(span.flags & codes.MERGED)
+            if rank is leader and not rank.step_us and (count := (rank.steps or rank.batches) - before) > 0:
+                state.step_times_us.append((step_us + sum(span.us)) // count)
+            if state.standstill and (span.steps or span.batches or span.sync):
+                self._end_standstill(rank, span)
+        del state.step_times_us[:-_STEP_TIMES_KEPT]
+
+    def _cut_off(self, rank: RankState, tick: RankTick) -> list[Span]:
+        """The stall that a rank was in when it was killed, which no record of its own closes."""
+        now = rank.now
+        if tick.now is not None or now is None or not now.open_us or self.state.standstill is None:
+            return []
+        us = [0] * codes.PHASES
+        us[codes.BLOCKED if rank.waiting else now.phase] = now.for_us
+        return [Span(tuple(us), loader=now.loader, worker=now.worker)]
+
+    def _end_standstill(self, mover: RankState, span: Span) -> None:
+        standstill = self.state.standstill
+        assert standstill is not None
+        stood = mover.now is not None and mover.now.for_us >= standstill.threshold_us
+        if stood or (standstill.final and span.steps):
+            self.state.standstill = None
+
+    def _fold_present(self, rank: RankState, tick: RankTick, at_us: int) -> None:
+        now = tick.now
+        if now is None and tick.spans and rank.now and sum(sum(span.us) for span in tick.spans) < rank.now.for_us:
+            for span in self._cut_off(rank, tick):
+                spans.fold(rank, span, at_us, self._report)
+        if now is None or rank.now is None or now.for_us < rank.now.for_us or tick.spans:
+            rank.flight = []
+        rank.at_us, rank.now, rank.usage = at_us, now, tick.usage
+        rank.allocator_mb = tick.allocator_mb or rank.allocator_mb
+        if now and now.sync and now.sync.op not in codes.UNMATCHED_OPS:
+            rank.entered[now.sync.group] = max(now.sync.seq, rank.entered.get(now.sync.group, 0))
+        if tick.usage and (tick.usage.io_kb_s or 0) > readings.MOVING_KB_S:
+            rank.moved_us[-1] = at_us
+        for loader in tick.loaders:
+            readings.fold_loader(rank, loader, at_us)
+        readings.fold_memory(rank)
+
+    def _take_flight(self, rank: RankState, pending: list[Sync]) -> None:
+        rank.flight = pending
+        for sync in pending:
+            rank.entered[sync.group] = max(sync.seq, rank.entered.get(sync.group, 0))
+
+    def _beat(self) -> None:
+        """The work that looks at all ranks together, done once a second however many nodes tick."""
+        state = self.state
+        state.beat_us = state.at_us
+        self._syncs.expire(self._is_silent)
+        waits.update_waits(state, self._groups)
+        waits.update_standstill(state, self._is_silent)
+        if self._ended_well():
+            state.standstill = None
+        if state.at_us - state.mark_us >= _MARK_US and not self._ended() and self._enough_for_a_mark():
+            state.mark_us = state.at_us
+            for rank in state.ranks.values():
+                rank.marks = [*rank.marks[-1:], copy_of(rank.tally)] if rank.marks else [Tally(), copy_of(rank.tally)]
+        self._periods = periods(state, self._ended_well())
+        # A cost is held until it has clearly fallen, so that no finding flickers at a threshold.
+        state.held = [
+            [
+                round(held if _BACKLASH * held < cost < held else cost, 4)
+                for cost, held in zip(period.costs, helds, strict=True)
+            ]
+            for period, helds in zip(self._periods, state.held or [each.costs for each in self._periods], strict=True)
+        ]
+
+    def _enough_for_a_mark(self) -> bool:
+        rank = self.state.ranks[min(self.state.ranks)] if self.state.ranks else None
+        if rank is None:
+            return False
+        mark = rank.marks[-1] if rank.marks else Tally()
+        return max(rank.tally.steps - mark.steps, rank.tally.batches - mark.batches) >= _MARK_STEPS
+
+    def _is_silent(self, number: int) -> bool:
+        """Whether the rank has nothing more to report: it is unseen or gone, or its node is lost."""
+        rank = self.state.ranks.get(number)
+        if rank is None or self._ended():
+            return True
+        return bool(rank.usage and rank.usage.state == "X") or self.state.at_us - rank.at_us > STALE_US
+
+    def _ended(self) -> bool:
+        return all(node.end for node in self.state.nodes.values())
+
+    def _ended_well(self) -> bool:
+        return all(node.end and node.end.exit_code == 0 for node in self.state.nodes.values())
+
+    def _report(self, incident: Incident) -> None:
+        self.state.incidents += 1
+        self.incidents.append(incident)

@@ -1,0 +1,159 @@
+"""A stretch of the run, the phase in progress included: each rank's five parts, and each cause's cost."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import dataclass
+from operator import add
+from typing import NamedTuple
+
+from ..wire import codes
+from . import causes
+from .spans import PAUSE_FLOOR_US
+from .state import Leg, RankState, State
+from .tally import Tally, copy_of, minus
+
+_CAUSES = {
+    codes.HOST: (causes.PAUSE,),
+    codes.DATA: (causes.INPUT,),
+    codes.EPOCH_START: (causes.INPUT, causes.RESTART),
+    codes.GC: (causes.GC,),
+    codes.COMPILE: (causes.COMPILE,),
+}
+
+
+class Parts(NamedTuple):
+    """Microseconds."""
+
+    compute: int = 0
+    comm: int = 0
+    data_wait: int = 0
+    peer_wait: int = 0
+    host: int = 0
+
+    @property
+    def total(self) -> int:
+        return sum(self)
+
+
+@dataclass(frozen=True)
+class Period:
+    tallies: dict[int, Tally]
+    parts: dict[int, Parts]
+    wall_us: int
+    steady_us: int
+    costs: list[float]  # by cause: the share of the wall time that removing it would give back
+
+
+def periods(state: State, ended_well: bool) -> tuple[Period, Period]:
+    """The whole run, and about its last minute."""
+    unsettled: defaultdict[int, list[Leg]] = defaultdict(list)
+    for by_seq in state.pending.values():
+        for legs in by_seq.values():
+            for number, leg in legs.items():
+                unsettled[number].append(leg)
+    whole = {number: _up_to_now(state, rank, unsettled[number]) for number, rank in state.ranks.items()}
+    tails = {number: rank.tail_us for number, rank in state.ranks.items()} if ended_well else {}
+    period = _period(whole, tails)
+    if not any(rank.marks for rank in state.ranks.values()):
+        return period, period
+    recent = {
+        number: minus(tally, marks[0]) if (marks := state.ranks[number].marks) else tally
+        for number, tally in whole.items()
+    }
+    return period, _period(recent, tails)
+
+
+def _up_to_now(state: State, rank: RankState, unsettled: list[Leg]) -> Tally:
+    tally = copy_of(rank.tally)
+    lost_us, slack_us = rank.stretch.lost_us, 0
+    for leg in unsettled:  # no peer has been seen to arrive yet, or to leave
+        lost_us = list(map(add, lost_us, leg.stretch.lost_us))
+        slack_us += leg.blocked_us
+        tally.peer_us += leg.blocked_us
+    now = rank.now
+    if now is not None and now.open_us:
+        for phase, us in enumerate(now.open_us[: codes.PHASES]):
+            tally.phases_us[phase] += us
+        # The host's phase says nothing of a device that still has work queued.
+        if rank.facts.clock != "cuda" or now.for_us > 2 * (rank.usual_step_us or now.for_us):
+            phase = codes.BLOCKED if rank.waiting else now.phase
+            tally.phases_us[phase] += now.for_us
+            if rank.waiting:
+                wait_us = _wait_so_far_us(state, rank)
+                tally.peer_us += wait_us
+                slack_us += wait_us
+            if rank.warm_up_us is not None:
+                tally.steady_us += now.for_us
+                lost_us = _with_phase_in_progress(rank, tally, lost_us, phase)
+    tally.lead_us = [lead + lost + slack_us for lead, lost in zip(tally.lead_us, lost_us, strict=True)]
+    return tally
+
+
+def _wait_so_far_us(state: State, rank: RankState) -> int:
+    assert rank.now and rank.waiting
+    if rank.waiting.op in codes.UNMATCHED_OPS:
+        return 0
+    if rank.waits_for:
+        return rank.now.for_us
+    # All have arrived. The latest arrival among a few peers is near enough, until the collective ends.
+    peers = [each for _, each in zip(range(16), state.ranks.values(), strict=False)]
+    stays_us = [each.now.for_us for each in peers if each.now and each.waiting == rank.waiting]
+    others = [each for each in peers if each.waiting and each.waiting.group == rank.waiting.group]
+    return rank.now.for_us - min([rank.now.for_us, *stays_us]) if len(stays_us) >= len(others) else rank.now.for_us
+
+
+def _with_phase_in_progress(rank: RankState, tally: Tally, lost_us: list[int], phase: int) -> list[int]:
+    assert rank.now
+    now, lost_us = rank.now, list(lost_us)
+    loader = rank.loaders.get(now.loader)
+    if now.for_us <= PAUSE_FLOOR_US or (phase == codes.EPOCH_START and not (loader and loader.started)):
+        return lost_us
+    for cause in _CAUSES.get(phase, ()):
+        lost_us[cause] += now.for_us
+        tally.lost_us[cause] += now.for_us
+        tally.events[cause] += 1
+    if phase in codes.DATA_PHASES and now.loader in tally.loaders:
+        waits = tally.loaders[now.loader]
+        waits.wait_us += now.for_us
+        waits.restart_us += now.for_us if phase == codes.EPOCH_START else 0
+        if now.worker >= 0:
+            waits.owed_us[now.worker] = waits.owed_us.get(now.worker, 0) + now.for_us
+    return lost_us
+
+
+def _period(tallies: dict[int, Tally], tails: dict[int, tuple[int, int, int]]) -> Period:
+    parts = {number: _parts(tally, tails.get(number, (0, 0, 0))) for number, tally in tallies.items()}
+    active = [tally for tally in tallies.values() if tally.steady_us]
+    wall_us = max((sum(tally.phases_us) for tally in tallies.values()), default=0)
+    steady_us = max((tally.steady_us for tally in active), default=0)
+    return Period(tallies, parts, wall_us, steady_us, _costs(active, wall_us))
+
+
+def _parts(tally: Tally, tail_us: tuple[int, int, int]) -> Parts:
+    """A job that ended well is measured up to its last step: what followed is its tear-down."""
+    host, data, epoch_start, forward, backward, optimizer, blocked, gc, compiling, *moving = tally.phases_us
+    peer = min(tally.peer_us, blocked)
+    return Parts(
+        compute=forward + backward + optimizer,
+        comm=max(0, blocked - peer + sum(moving) - tail_us[0]),
+        data_wait=data + epoch_start,
+        peer_wait=max(0, peer - tail_us[1]),
+        host=max(0, host + gc + compiling - tail_us[2]),
+    )
+
+
+def _costs(tallies: list[Tally], wall_us: int) -> list[float]:
+    if not tallies or not wall_us:
+        return [0.0] * causes.COUNT
+    most_us = [sum(lost) for lost in zip(*(tally.lost_us for tally in tallies), strict=True)]
+    if len(tallies) == 1 or sum(tally.syncs for tally in tallies) > 2 * len(tallies):
+        saved_us = [min(leads) for leads in zip(*(tally.lead_us for tally in tallies), strict=True)]
+        return [max(0.0, min(saved, most, wall_us) / wall_us) for saved, most in zip(saved_us, most_us, strict=True)]
+    # Ranks that hardly meet each have their own pace, and the slowest one sets the job's.
+    paces = [(sum(each.phases_us) - each.peer_us, each, max(1, each.steps or each.batches)) for each in tallies]
+    slowest = max(1e-9, *(busy_us / count for busy_us, _, count in paces))
+    return [
+        max(0.0, 1 - max((busy_us - each.lost_us[cause]) / count for busy_us, each, count in paces) / slowest)
+        for cause in range(causes.COUNT)
+    ]

@@ -1,0 +1,106 @@
+"""Folds in what is measured from outside: workers, stack samples, memory and GPUs."""
+
+from __future__ import annotations
+
+from collections import Counter
+
+from ..wire.samples import Frame, GpuReading, Lines, LoaderTick, Tick
+from .spans import loader_of, loader_tally
+from .state import GpuState, LineCounts, NodeState, RankState
+from .tally import bucket_of
+
+MOVING_KB_S = 4  # reading or writing this much is progress
+_SLOW_KEPT = 6
+_LINES_KEPT = 12
+_LINE_SAMPLES = 1000  # beyond this, older samples fade
+_MEMORY_STEPS_US = (3_000_000, 300_000_000)
+_MEMORY_POINTS = 7
+_IDLE_PCT = 10
+_THERMAL_BITS = 0x20 | 0x40
+_HARDWARE_BITS = 0x8 | 0x80
+
+
+def fold_loader(rank: RankState, tick: LoaderTick, at_us: int) -> None:
+    loader, tally = loader_of(rank, tick.id), loader_tally(rank, tick.id)
+    if tick.workers is not None:
+        loader.workers, loader.next_worker, loader.at_us = tick.workers, tick.next_worker, at_us
+        rates = {row.id: row.usage.io_kb_s for row in tick.workers if row.usage and row.usage.io_kb_s is not None}
+        rank.moved_us.update({worker: at_us for worker, rate in rates.items() if rate > MOVING_KB_S})
+        tally.read_kb_s += sum(rates.values())
+        tally.readings += bool(rates)
+    loader.slow = (loader.slow + tick.slow)[-_SLOW_KEPT:]
+    loader.mount = tick.mount or loader.mount
+    for fetch_us in tick.fetch_us:
+        bucket = bucket_of(fetch_us)
+        tally.fetches[bucket] = tally.fetches.get(bucket, 0) + 1
+    tally.fetch_us += sum(tick.fetch_us)
+    tally.cpu_us += tick.cpu_us
+    tally.delay_us += tick.delay_us
+
+
+def fold_lines(rank: RankState, lines: Lines) -> None:
+    known = next((each for each in rank.lines if (each.loader, each.worker) == (lines.loader, lines.worker)), None)
+    if known is None:
+        rank.lines.append(known := LineCounts(lines.loader, lines.worker))
+    fade = 2 if known.samples > _LINE_SAMPLES else 1
+    counts: Counter[tuple[int, Frame]] = Counter({(phase, frame): n // fade for phase, frame, n in known.counts})
+    counts.update({(phase, frame): n for phase, frame, n in lines.counts})
+    known.samples = known.samples // fade + lines.samples
+    known.counts = [(phase, frame, n) for (phase, frame), n in counts.most_common(_LINES_KEPT) if n]
+
+
+def fold_memory(rank: RankState) -> None:
+    if rank.usage is None or rank.usage.memory_mb is None or rank.warm_up_us is None:
+        return
+    rank.memory_mb = rank.memory_mb or [[] for _ in _MEMORY_STEPS_US]
+    for series, step_us in zip(rank.memory_mb, _MEMORY_STEPS_US, strict=False):
+        if not series or rank.at_us - series[-1][0] > step_us - 100_000:
+            rows = [row for loader in rank.loaders.values() for row in loader.workers]
+            workers_mb = sum(row.usage.memory_mb or 0 for row in rows if row.usage)
+            series[:] = [*series[1 - _MEMORY_POINTS :], (rank.at_us, rank.usage.memory_mb + workers_mb)]
+
+
+def fold_node(node: NodeState, tick: Tick, training: bool) -> None:
+    node.at_us, node.end = tick.at_us, tick.end
+    node.host = tick.job.host if tick.job else node.host
+    node.notices = {topic: text for topic, text in {**node.notices, **tick.notices}.items() if text}
+    for facts in tick.gpu_facts:
+        node.gpus.setdefault(facts.index, GpuState(facts)).facts = facts
+    for reading in tick.gpus:
+        if (gpu := node.gpus.get(reading.gpu)) is not None:
+            gpu.reading, gpu.at_us = reading, tick.at_us
+            if training:
+                _count_gpu(gpu, reading)
+    host = tick.host
+    if host is None or not training:
+        return
+    node.reading = host
+    if host.free_cores is not None:
+        earlier = host.free_cores if node.free_cores is None else node.free_cores
+        node.free_cores = round(0.8 * earlier + 0.2 * host.free_cores, 3)
+    if host.shm_used_mb is not None and host.shm_total_mb and host.shm_used_mb >= (node.fullest_shm or (0,))[0]:
+        node.fullest_shm = (host.shm_used_mb, host.shm_total_mb)
+    if host.memory_free_mb is not None:
+        node.least_free_mb = min(host.memory_free_mb, node.least_free_mb or host.memory_free_mb)
+
+
+def _count_gpu(gpu: GpuState, reading: GpuReading) -> None:
+    gpu.readings += 1
+    if reading.utilization_pct is not None:
+        gpu.rated += 1
+        gpu.utilization_pct += reading.utilization_pct
+        gpu.idle += reading.utilization_pct < _IDLE_PCT
+    top_mhz, reasons = gpu.facts.max_clock_mhz, reading.reasons or 0
+    if (
+        reasons & (_THERMAL_BITS | _HARDWARE_BITS)
+        and top_mhz
+        and reading.clock_mhz
+        and reading.clock_mhz < 0.9 * top_mhz
+    ):
+        gpu.slowed_mhz += reading.clock_mhz
+        gpu.thermal += bool(reasons & _THERMAL_BITS)
+        gpu.hardware += not reasons & _THERMAL_BITS
+    foreign = next((each for each in reading.processes if each.foreign), None)
+    if foreign is not None:
+        gpu.crowded += 1
+        gpu.foreign = f"{foreign.foreign} (pid {foreign.pid})"

@@ -1,0 +1,183 @@
+"""The job at one moment. Nothing in a snapshot changes after it is taken, so any thread may read it."""
+
+from __future__ import annotations
+
+from copy import copy
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ..wire.profiles import Profile
+from ..wire.samples import Frame, Group, JobFacts, LoaderFacts, Now, RankFacts, Sync, Usage, WorkerRow
+from . import incidents, waits
+from .groups import Groups
+from .periods import Period
+from .state import GpuState, Incident, LineCounts, LoaderState, NodeState, RankState, Seen, Standstill, State
+
+STALE_US = 5_000_000
+
+
+class Loader(NamedTuple):
+    facts: LoaderFacts
+    state: LoaderState
+
+
+@dataclass(frozen=True, slots=True)
+class Rank:
+    number: int
+    facts: RankFacts
+    node: str
+    host: str | None
+    steps: int  # optimizer steps, or batches where there is no optimizer
+    age_us: int  # of its latest reading
+    now: Now | None
+    usage: Usage | None
+    warm_up_us: int | None
+    usual_step_us: int | None
+    waiting: Sync | None
+    blames: list[int]  # the ranks at the end of the chain that it waits on now
+    owing: WorkerRow | None  # the worker that it waits for now
+    where: Frame | None  # the line at which it, or that worker, is stalled
+    loaders: list[Loader]
+    gpus: list[GpuState]
+    allocator_mb: list[tuple[int, int]]
+    stacks: list[Seen]
+    lines: list[LineCounts]
+    memory_mb: list[list[tuple[int, int]]]
+    profile: Profile | None
+
+    def loader(self, number: int) -> Loader | None:
+        return next((each for each in self.loaders if each.facts.id == number), None)
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    job: JobFacts
+    attempt: int
+    first_us: int
+    at_us: int
+    age_us: int
+    ended: bool
+    exit_code: int | None
+    world_size: int | None
+    ranks: dict[int, Rank]
+    nodes: dict[str, NodeState]
+    groups: dict[int, Group]
+    whole: Period
+    recent: Period
+    held: list[list[float]]
+    standstill: Standstill | None
+    incidents: tuple[Incident, ...]
+    incident_count: int
+    step_times_us: list[int]
+    overflows: int
+
+    @property
+    def steps(self) -> int:
+        return max((rank.steps for rank in self.ranks.values()), default=0)
+
+    @property
+    def unseen(self) -> list[int]:
+        """Ranks that the job has and that no reading covers."""
+        return [number for number in range(self.world_size or 0) if number not in self.ranks]
+
+    @property
+    def lost(self) -> list[int]:
+        """Ranks whose node has fallen silent while others go on."""
+        return [
+            number
+            for number, rank in self.ranks.items()
+            if rank.age_us - self.age_us > STALE_US and rank.node in self.nodes and not self.nodes[rank.node].end
+        ]
+
+
+def take_snapshot(
+    state: State,
+    groups: Groups,
+    whole: Period,
+    recent: Period,
+    past: tuple[Incident, ...],
+    now_us: int | None,
+) -> Snapshot:
+    nodes = {name: _frozen(node) for name, node in state.nodes.items()}
+    ends = [node.end for node in nodes.values() if node.end]
+    ended = bool(ends) and len(ends) == len(nodes)
+    now_us = state.at_us if now_us is None or ended else max(now_us, state.at_us)
+    codes = [end.exit_code for end in ends]
+    exit_code = next((code for code in codes if code), 0 if ended and None not in codes else None)
+    sizes = [rank.facts.world_size for rank in state.ranks.values() if rank.facts.world_size]
+    chains: dict[tuple[int, ...], list[int]] = {}
+    ranks = {}
+    for number, rank in sorted(state.ranks.items()):
+        key = tuple(rank.waits_for)
+        if key not in chains:
+            chains[key] = waits.chain_ends(lambda each: state.ranks[each].waits_for, key) or rank.waits_for
+        ranks[number] = _rank(rank, nodes.get(rank.node) or NodeState(), chains[key], now_us)
+    return Snapshot(
+        job=state.job or JobFacts(""),
+        attempt=state.attempt,
+        first_us=state.first_us,
+        at_us=state.at_us,
+        age_us=now_us - state.at_us if state.at_us else 0,
+        ended=ended,
+        exit_code=exit_code,
+        world_size=max(sizes, default=len(ranks) or None),
+        ranks=ranks,
+        nodes=nodes,
+        groups=dict(groups.by_key),
+        whole=whole,
+        recent=recent,
+        held=state.held,
+        standstill=state.standstill,
+        incidents=past,
+        incident_count=state.incidents,
+        step_times_us=list(state.step_times_us),
+        overflows=state.overflows,
+    )
+
+
+def _frozen(node: NodeState) -> NodeState:
+    node = copy(node)
+    node.gpus = {index: copy(gpu) for index, gpu in node.gpus.items()}
+    return node
+
+
+def _rank(rank: RankState, node: NodeState, blames: list[int], now_us: int) -> Rank:
+    facts, owing = rank.facts, waits.owing_worker(rank)
+    described = {each.id: each for each in facts.loaders}
+    return Rank(
+        number=facts.rank,
+        facts=facts,
+        node=rank.node,
+        host=node.host or None,
+        steps=rank.steps or rank.batches,
+        age_us=now_us - rank.at_us if rank.at_us else 0,
+        now=rank.now,
+        usage=rank.usage,
+        warm_up_us=rank.warm_up_us,
+        usual_step_us=rank.usual_step_us,
+        waiting=rank.waiting,
+        blames=blames,
+        owing=owing,
+        where=incidents.where_now(rank, owing.id if owing else -1),
+        loaders=[
+            Loader(described.get(number) or LoaderFacts(number), copy(rank.loaders.get(number) or LoaderState()))
+            for number in sorted(described.keys() | rank.loaders.keys())
+        ],
+        gpus=_gpus(facts, node),
+        allocator_mb=rank.allocator_mb,
+        stacks=list(map(copy, rank.stacks)),
+        lines=list(map(copy, rank.lines)),
+        memory_mb=list(map(list, rank.memory_mb)),
+        profile=rank.profile,
+    )
+
+
+def _gpus(facts: RankFacts, node: NodeState) -> list[GpuState]:
+    if facts.gpus:
+        return [gpu for uuid in facts.gpus for gpu in node.gpus.values() if gpu.facts.uuid == uuid]
+    # Without a UUID from inside the rank, NVML's process lists must do.
+    return [
+        gpu
+        for gpu in node.gpus.values()
+        if gpu.reading and any(each.pid == facts.pid for each in gpu.reading.processes)
+    ]

@@ -1,0 +1,164 @@
+"""Adds one rank's spans to its tally."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from operator import add
+
+from ..wire import codes
+from ..wire.samples import Span
+from . import causes, incidents
+from .state import Incident, Leg, LoaderState, RankState, Stretch
+from .tally import LoaderTally
+
+_WARM_UP_STEPS = 2
+_WARM_UP_BATCHES = 3
+PAUSE_FLOOR_US = 3000  # shorter gaps are any loop's overhead, or the scheduler's
+_NOTABLE_US = 20_000
+_STEPS_KEPT = 24
+_ZEROS = (0,) * codes.PHASES
+
+
+def fold(rank: RankState, span: Span, end_us: int, report: Callable[[Incident], None]) -> Leg | None:
+    """Returns the span's leg, if it ended in a collective that other ranks will report too."""
+    us = (span.us + _ZEROS)[: codes.PHASES]
+    host, data, epoch_start, forward, backward, optimizer, blocked = us[:7]
+    total, compute = sum(us), forward + backward + optimizer
+    tally, stretch = rank.tally, rank.stretch
+    tally.phases_us = list(map(add, tally.phases_us, us))
+    tally.steps += span.steps
+    tally.batches += span.batches
+    if compute or data or epoch_start:
+        rank.work += 1
+        rank.tail_us = (0, 0, 0)
+    else:
+        rank.tail_us = (*rank.tail_us[:2], rank.tail_us[2] + total - blocked)
+
+    stretch.busy_us += total - blocked
+    stretch.compute_us += compute
+    stretch.batches += span.batches
+    stretch.items += span.items
+    if rank.warm_up_us is None or span.flags:
+        stretch.unsteady = True
+    else:
+        tally.steady_us += total
+        if rank.reading >= 0:
+            loader_tally(rank, rank.reading).pass_us += total
+        if compute:
+            tally.compute_us = list(map(add, tally.compute_us, us[codes.FORWARD : codes.OPTIMIZER + 1]))
+        if span.loader >= 0:
+            _count_wait(rank, span, data, epoch_start)
+        if host > PAUSE_FLOOR_US or any(us[codes.GC :]):
+            _count_pauses(rank, us)
+        if total > incidents.MIN_US:
+            _report_stalls(rank, span, us, end_us, report)
+    if span.loader >= 0:
+        rank.reading = span.loader if span.batches else -1
+        loader_of(rank, span.loader).started |= span.batches > 0
+    _count_progress(rank, span, total)
+    if optimizer:
+        rank.gradient_bytes = None
+    return _end_leg(rank, span, blocked, end_us)
+
+
+def loader_of(rank: RankState, loader: int) -> LoaderState:
+    return rank.loaders.get(loader) or rank.loaders.setdefault(loader, LoaderState())
+
+
+def loader_tally(rank: RankState, loader: int) -> LoaderTally:
+    return rank.tally.loaders.get(loader) or rank.tally.loaders.setdefault(loader, LoaderTally())
+
+
+def add_blocked(rank: RankState, comm_us: int, peer_us: int, work: int) -> None:
+    rank.tally.comm_us += comm_us
+    rank.tally.peer_us += peer_us
+    if work < 0 and -work == rank.work:  # the span held no work, and none has followed
+        comm, peer, host = rank.tail_us
+        rank.tail_us = (comm + comm_us, peer + peer_us, host)
+
+
+def _count_wait(rank: RankState, span: Span, data_us: int, epoch_start_us: int) -> None:
+    if not loader_of(rank, span.loader).started:
+        epoch_start_us = 0  # a loader's first start is start-up, whenever it comes
+    tally, wait_us = loader_tally(rank, span.loader), data_us + epoch_start_us
+    tally.batches += span.batches
+    tally.wait_us += wait_us
+    if epoch_start_us:
+        tally.restart_us += epoch_start_us
+        tally.restarts += span.batches
+        lose(rank, causes.RESTART, epoch_start_us)
+    if span.worker >= 0:
+        tally.owed_us[span.worker] = tally.owed_us.get(span.worker, 0) + wait_us
+    lose(rank, causes.INPUT, wait_us)
+
+
+def _count_pauses(rank: RankState, us: tuple[int, ...]) -> None:
+    lose(rank, causes.PAUSE, us[codes.HOST] if us[codes.HOST] > PAUSE_FLOOR_US else 0)
+    lose(rank, causes.GC, us[codes.GC])
+    lose(rank, causes.COMPILE, us[codes.COMPILE])
+    lose(rank, causes.DATA_PARALLEL, sum(us[codes.SCATTER : codes.GATHER + 1]))
+
+
+def lose(rank: RankState, cause: int, us: int) -> None:
+    rank.stretch.lost_us[cause] += us
+    rank.tally.lost_us[cause] += us
+    if us > PAUSE_FLOOR_US and us > min(_NOTABLE_US, (rank.usual_step_us or 0) // 8):
+        rank.tally.events[cause] += 1
+
+
+def _report_stalls(
+    rank: RankState, span: Span, us: tuple[int, ...], end_us: int, report: Callable[[Incident], None]
+) -> None:
+    started = span.loader >= 0 and loader_of(rank, span.loader).started
+    kinds = {
+        "data": us[codes.DATA] + (us[codes.EPOCH_START] if started else 0),
+        "host": us[codes.HOST],
+        "gc": us[codes.GC],
+        "compile": us[codes.COMPILE],
+        "compute": sum(us[codes.FORWARD : codes.OPTIMIZER + 1]),
+    }
+    for kind, for_us in kinds.items():
+        if for_us > incidents.threshold_us(rank):
+            blamed = (span.worker, span.loader) if kind == "data" else (-1, -1)
+            start_us = end_us - (for_us if kind == "data" else sum(us))
+            report(incidents.make(rank, kind, start_us, end_us - us[codes.BLOCKED], for_us, *blamed))
+            rank.stretch.has_incident = True
+
+
+def _count_progress(rank: RankState, span: Span, total_us: int) -> None:
+    if span.steps and not rank.steps:
+        rank.recent_steps_us, rank.usual_step_us = [], None  # until now, batches stood in for steps
+    rank.steps += span.steps
+    rank.batches += span.batches
+    rank.step_us += total_us
+    count = span.steps if rank.steps else span.batches
+    if not count:
+        return
+    if rank.warm_up_us is not None:
+        rank.recent_steps_us = [*rank.recent_steps_us[1 - _STEPS_KEPT :], rank.step_us // count]
+        rank.usual_step_us = sorted(rank.recent_steps_us)[len(rank.recent_steps_us) // 3]
+    elif rank.steps >= _WARM_UP_STEPS or (not rank.steps and rank.batches >= _WARM_UP_BATCHES):
+        rank.warm_up_us = sum(rank.tally.phases_us)
+    rank.step_us = 0
+
+
+def _end_leg(rank: RankState, span: Span, blocked_us: int, end_us: int) -> Leg | None:
+    sync = span.sync
+    work = rank.work if any(span.us[codes.DATA : codes.BLOCKED]) else -rank.work
+    if sync is None or not sync.group or sync.op in codes.UNMATCHED_OPS:
+        if blocked_us:
+            # A collective that raised has no match, but it may have been seen to wait for someone.
+            for_peer = sync is None and rank.waits_for and rank.now and blocked_us >= rank.now.for_us
+            add_blocked(rank, 0 if for_peer else blocked_us, blocked_us if for_peer else 0, work)
+        return None
+    rank.entered[sync.group] = max(sync.seq, rank.entered.get(sync.group, 0))
+    total_us, anchor = sum(rank.tally.phases_us), rank.anchor
+    if sync.op in codes.ROOTED_OPS:
+        arrival = anchor and (anchor[0], anchor[1], total_us - blocked_us - anchor[2])
+        return Leg(sync, blocked_us, end_us, Stretch(unsteady=rank.stretch.unsteady), arrival, work)
+    leg = Leg(sync, blocked_us, end_us, rank.stretch, None, work)
+    rank.stretch, rank.anchor = Stretch(), (sync.group, sync.seq, total_us)
+    if sync.op == "gradients":
+        leg.extra = rank.gradient_bytes == sync.nbytes and rank.steps > 0
+        rank.gradient_bytes = sync.nbytes
+    return leg

@@ -1,0 +1,198 @@
+"""All that the model remembers. It is bounded, and a recording's summaries are this, encoded.
+
+So these classes are part of the recording format: they grow by fields with defaults, and that is all.
+"""
+
+from __future__ import annotations
+
+from msgspec import Struct, field
+
+from ..wire.profiles import Profile
+from ..wire.samples import (
+    End,
+    Frame,
+    GpuFacts,
+    GpuReading,
+    HostReading,
+    JobFacts,
+    Now,
+    RankFacts,
+    SlowFetch,
+    Stack,
+    Sync,
+    Usage,
+    WorkerRow,
+)
+from .tally import Tally, by_cause
+
+
+class Stretch(Struct, omit_defaults=True):
+    """A rank's time since it last left a collective together with its peers."""
+
+    lost_us: list[int] = field(default_factory=by_cause)
+    busy_us: int = 0
+    compute_us: int = 0
+    batches: int = 0
+    items: int = 0
+    unsteady: bool = False  # in warm-up, profiled, or merged
+    has_incident: bool = False
+
+
+class Leg(Struct, omit_defaults=True):
+    """One rank's way to a collective, kept until the other ranks' are known."""
+
+    sync: Sync
+    blocked_us: int
+    end_us: int
+    stretch: Stretch
+    anchor: tuple[int, int, int] | None = None  # a collective left together, and the time from it to here
+    work: int = 0  # the rank's `work` count, negated if this span held none
+    extra: bool = False
+
+
+class Seen(Struct, omit_defaults=True):
+    stack: Stack
+    at_us: int
+    stall_us: int | None = None  # when the stall that it shows began
+    count: int = 1  # times in a row
+
+
+class LineCounts(Struct, omit_defaults=True):
+    loader: int
+    worker: int
+    samples: int = 0
+    counts: list[tuple[int, Frame, int]] = []
+
+
+class LoaderState(Struct, omit_defaults=True):
+    workers: list[WorkerRow] = []
+    at_us: int = 0
+    next_worker: int | None = None
+    slow: list[SlowFetch] = []
+    mount: str | None = None
+    started: bool = False  # it has given a batch
+
+
+class RankState(Struct, omit_defaults=True):
+    facts: RankFacts
+    node: str
+    at_us: int = 0
+    steps: int = 0
+    batches: int = 0
+    now: Now | None = None
+    usage: Usage | None = None
+    allocator_mb: list[tuple[int, int]] = []
+    loaders: dict[int, LoaderState] = {}
+
+    tally: Tally = field(default_factory=Tally)
+    marks: list[Tally] = []  # earlier readings of it, oldest first
+    warm_up_us: int | None = None  # None while it lasts
+    work: int = 0  # spans that held a batch or compute
+    tail_us: tuple[int, int, int] = (0, 0, 0)  # comm, peer wait and host since the last of those
+    reading: int = -1  # the loader whose pass it is in
+    step_us: int = 0
+    recent_steps_us: list[int] = []
+    usual_step_us: int | None = None
+
+    stretch: Stretch = field(default_factory=Stretch)
+    anchor: tuple[int, int, int] | None = None  # group, seq, and the rank's total time as it left
+    gradient_bytes: int | None = None  # of the last gradient sync, if no optimizer has run since
+    entered: dict[int, int] = {}  # the highest seq, by group
+    flight: list[Sync] = []
+    waiting: Sync | None = None
+    waits_for: list[int] = []
+    held_up: tuple[int, int, int] | None = None  # in its last collective: group, by which rank, how long
+
+    stacks: list[Seen] = []
+    moved_us: dict[int, int] = {}  # when it (-1) or a worker was last seen to move inside a stall
+    lines: list[LineCounts] = []
+    memory_mb: list[list[tuple[int, int]]] = []  # a fine and a coarse series of time and size
+    profile: Profile | None = None
+
+
+class GpuState(Struct, omit_defaults=True):
+    facts: GpuFacts
+    reading: GpuReading | None = None
+    at_us: int = 0
+    # The rest counts readings taken while the job trained.
+    readings: int = 0
+    rated: int = 0  # those with a utilisation
+    utilization_pct: int = 0
+    idle: int = 0
+    thermal: int = 0
+    hardware: int = 0
+    slowed_mhz: int = 0
+    crowded: int = 0  # with a foreign process
+    foreign: str | None = None
+
+
+class NodeState(Struct, omit_defaults=True):
+    host: str = ""
+    at_us: int = 0
+    reading: HostReading | None = None
+    free_cores: float | None = None  # smoothed, while the job trains
+    fullest_shm: tuple[int, int] | None = None  # used and total
+    least_free_mb: int | None = None
+    gpus: dict[int, GpuState] = {}
+    notices: dict[str, str] = {}
+    end: End | None = None
+
+
+class Position(Struct, omit_defaults=True):
+    """Where a rank stands while the job does not move."""
+
+    rank: int
+    phase: int | None = None  # None once it is gone
+    for_us: int = 0
+    frozen_us: int = 0  # with no change of stack, and no I/O; its worker's, if it waits for one
+    process_state: str | None = None
+    waiting: Sync | None = None
+    waits_for: list[int] = []
+    where: Frame | None = None
+    worker: WorkerRow | None = None
+    worker_where: Frame | None = None
+    loader: int = -1
+    ran_out: int | None = None  # the length of the pass that its training loader has just finished
+    epoch: int = 0
+    batches: int = 0
+    warm: bool = False
+    busy: bool = False  # on the CPU
+
+
+class Standstill(Struct, omit_defaults=True):
+    positions: list[Position]
+    for_us: int
+    threshold_us: int
+    at_us: int
+    final: bool = False  # processes have begun to die, so this is how the job stood before
+
+
+class Incident(Struct, omit_defaults=True):
+    """A stall that is over."""
+
+    at_us: int  # its start
+    for_us: int
+    step: int
+    kind: str  # data, host, gc, compile, compute or comm
+    rank: int | None
+    worker: int = -1
+    loader: int = -1
+    where: Frame | None = None
+    stacks: list[Stack] = []
+
+
+class State(Struct, omit_defaults=True):
+    job: JobFacts | None = None
+    attempt: int = 0
+    first_us: int = 0
+    at_us: int = 0
+    beat_us: int = 0
+    mark_us: int = 0
+    nodes: dict[str, NodeState] = {}
+    ranks: dict[int, RankState] = {}
+    pending: dict[int, dict[int, dict[int, Leg]]] = {}  # by group, seq and rank
+    step_times_us: list[int] = []
+    held: list[list[float]] = []  # for the whole run and for the recent past, by cause
+    standstill: Standstill | None = None
+    incidents: int = 0
+    overflows: int = 0

@@ -1,0 +1,66 @@
+"""The Findings view: each finding's evidence and fix, then the incidents and the notices."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from rich.text import Text
+
+from ..findings import words
+from ..findings.diagnose import Diagnosis
+from ..findings.finding import Finding
+from ..model import incidents
+from . import glyphs, units
+from .heading import headline
+from .layout import wrapped
+from .notices import notices_of
+from .stacks import frame_lines
+from .summary import describe_incidents
+
+_STALLS_LISTED = 8
+
+
+def findings_view(diagnosis: Diagnosis, notices: Sequence[str], width: int) -> list[Text]:
+    lines = [line for each in diagnosis.findings for line in _finding(each, width)] or [
+        *headline(diagnosis, width),
+        Text(),
+    ]
+    for group in incidents.grouped(diagnosis.snapshot.incidents)[:20]:
+        lines += _group(group, width)
+    for notice in notices_of(diagnosis.snapshot, notices):
+        lines += wrapped(notice, width, Text(" Note  ", "bold"), "dim")
+    return lines
+
+
+def _finding(finding: Finding, width: int) -> list[Text]:
+    mark, style = glyphs.SEVERITY[finding.severity]
+    title = Text(f" {mark} {finding.severity} {finding.name}", style)
+    if finding.cost:
+        title.append(f"  a fix would give back {finding.cost:.0%} of the run")
+    if finding.recent_cost is not None:
+        title.append(f", {finding.recent_cost:.0%} lately")
+    lines = [title, *wrapped(finding.summary, width, Text("   "))]
+    if where := finding.where:
+        lines += wrapped(f"{where.file}:{where.line} in {where.function}", width, Text("   Where  ", "bold"))
+        lines += [Text(f"          {where.source}", "yellow")] if where.source else []
+    lines += wrapped(finding.fix, width, Text("   Fix    ", "bold green"))
+    for name, value in units.evidence(finding):
+        lines += wrapped(value, width, Text(f"   {name:>22}  ", "dim"))
+    return [*lines, Text()]
+
+
+def _group(group: incidents.IncidentGroup, width: int) -> list[Text]:
+    lines = wrapped(describe_incidents(group), width, style="bold cyan")
+    for each in group.members[: -_STALLS_LISTED - 1 : -1]:
+        who = (
+            "all ranks"
+            if each.rank is None
+            else f"rank {each.rank}" + (f", worker {each.worker}" if each.worker >= 0 else "")
+        )
+        lines.append(
+            Text(f"   {units.time_of_day(each.at_us)}  step {each.step:<8,} {words.duration(each.for_us):>7}  {who}")
+        )
+    example = next((each for each in reversed(group.members) if each.stacks), None)
+    if example is not None:
+        lines += frame_lines(example.stacks[0].frames, indent="   ")
+    return [*lines, Text()]

@@ -1,0 +1,85 @@
+"""The top of every screen: the job in one line, and its worst finding in plain words."""
+
+from __future__ import annotations
+
+from rich.text import Text
+
+from ..findings import slowdown, words
+from ..findings.diagnose import Diagnosis
+from ..findings.finding import Finding
+from ..model.periods import Period
+from ..model.snapshot import STALE_US, Snapshot
+from . import glyphs, units
+from .layout import wrapped
+
+
+def shown_period(snapshot: Snapshot) -> Period:
+    """While a job runs, what matters is how it does now."""
+    return snapshot.whole if snapshot.ended else snapshot.recent
+
+
+def status_line(diagnosis: Diagnosis, mode: Text, width: int) -> Text:
+    snapshot = diagnosis.snapshot
+    period = shown_period(snapshot)
+    facts = [(3, units.extent(snapshot))] if snapshot.ranks else []
+    if snapshot.steps:
+        facts.append((0, f"step {snapshot.steps:,}"))
+    if period.wall_us:
+        if step_us := units.step_us(period, min(snapshot.ranks)):
+            facts.append((2, f"{1e6 / step_us:{'.2f' if step_us > 1e5 else ',.0f'}} steps/s"))
+        facts += [(1, f"computing {_computing(period)}"), (4, units.clock(snapshot))]
+    if snapshot.attempt:
+        facts.append((2, f"attempt {snapshot.attempt}"))
+    line = Text.assemble(
+        (" ddptop ", "bold reverse"),
+        " ",
+        glyphs.fit(Text(snapshot.job.id, "bold"), max(12, width // 4)),
+        "  ",
+        mode,
+    )
+    while facts and line.cell_len + sum(len(text) + 2 for _, text in facts) > width:
+        facts.remove(max(facts))
+    return line.append("".join(f"  {text}" for _, text in facts))
+
+
+def state_label(diagnosis: Diagnosis, mode: str, speed: float = 1) -> Text:
+    snapshot = diagnosis.snapshot
+    if snapshot.job.source == "trace":
+        return Text("TRACE", "bold cyan")
+    if snapshot.ended:
+        return Text(diagnosis.state.upper().replace("UNKNOWN", "ENDED"), "bold red" if snapshot.exit_code else "bold")
+    if mode in ("paused", "playing"):
+        label = "PAUSED" if mode == "paused" else f"PLAY {speed:g}x"
+        return Text(f"{label} {units.time_of_day(snapshot.at_us)}", "bold yellow")
+    if snapshot.age_us > STALE_US:
+        return Text(f"STALE {units.age(snapshot.age_us)}", "bold yellow")
+    return Text("HUNG", "bold red") if diagnosis.state == "hung" else Text("LIVE", "bold green")
+
+
+def badge(finding: Finding) -> Text:
+    mark, style = glyphs.SEVERITY[finding.severity]
+    label = units.loss(finding) if finding.cost and finding.code != "hang" else finding.code
+    return Text(f" {mark} {label}  ", style)
+
+
+def headline(diagnosis: Diagnosis, width: int, most: int = 3) -> list[Text]:
+    snapshot = diagnosis.snapshot
+    if diagnosis.findings:
+        worst = diagnosis.findings[0]
+        return wrapped(worst.summary, width, badge(worst), "bold" if worst.reaches("warning") else "", most)
+    if not snapshot.ranks:
+        text = "No rank was seen." if snapshot.ended else "Waiting for the job to import torch and begin."
+    elif not snapshot.whole.wall_us:
+        text = "The job ran no batch or forward pass." if snapshot.ended else "Starting: no batch or forward pass yet."
+    elif not slowdown.has_settled(snapshot):
+        text = "Too short to judge." if snapshot.ended else "Warming up: a verdict needs a few seconds of steps."
+    else:
+        stalls = f" Findings lists {words.count(snapshot.incident_count, 'stall')}." if snapshot.incident_count else ""
+        text = f"The ranks compute for {_computing(shown_period(snapshot))} of the time.{stalls}"
+        return wrapped(text, width, Text(" ✔ No findings  ", "bold green"), most=most)
+    return wrapped(text, width, most=most)
+
+
+def _computing(period: Period) -> str:
+    parts = period.parts.values()
+    return units.share(sum(each.compute for each in parts), sum(each.total for each in parts))

@@ -1,0 +1,43 @@
+"""What the user must know about the readings themselves: what is missing from them, and why."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from ..findings import words
+from ..model.snapshot import Snapshot
+
+
+def notices_of(snapshot: Snapshot, others: Sequence[str] = ()) -> list[str]:
+    """The most pressing first."""
+    notices = list(others)
+    if not snapshot.ranks and snapshot.ended and snapshot.job.source == "probe":
+        notices.append(
+            "Saw no ranks: no process of the command ran a PyTorch model, DataLoader or process group "
+            "with the probe. `python -I`, `-E` and anything that clears PYTHONPATH keep it out."
+        )
+    if lost := snapshot.lost:
+        hosts = sorted({snapshot.ranks[number].host or "?" for number in lost})
+        age_us = min(snapshot.ranks[number].age_us for number in lost)
+        notices.append(
+            f"Lost {', '.join(hosts[:4])} ({words.ranks(lost)}) {words.duration(age_us)} ago. A culprit may be there."
+        )
+    if snapshot.whole.wall_us and snapshot.job.source != "trace" and (unseen := snapshot.unseen):
+        notices.append(
+            f"{words.ranks_do(unseen, 'is', 'are')} out of view, so waits for them count as comm, and the "
+            "culprit may be there. Use a shared --out folder, or --hosts."
+        )
+    if snapshot.overflows:
+        notices.append(
+            f"The ring overflowed {words.count(snapshot.overflows, 'time')}: "
+            "totals are whole, but some peer wait counts as comm."
+        )
+    notices += [f"Probe: {problem}" for rank in snapshot.ranks.values() for problem in rank.facts.problems]
+    by_topic = [item for node in snapshot.nodes.values() for item in node.notices.items()]
+    notices += [text for _, text in sorted(by_topic, key=lambda item: item[0] == "gpu")]
+    unknown = {
+        field: why for rank in snapshot.ranks.values() for gpu in rank.gpus for field, why in gpu.facts.unknown.items()
+    }
+    if unknown:
+        notices.append("NVML gives no " + ", ".join(f"{field} ({why})" for field, why in unknown.items()) + ".")
+    return list(dict.fromkeys(notices))

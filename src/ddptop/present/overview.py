@@ -1,0 +1,98 @@
+"""The first screen, which must be enough."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from rich.text import Text
+
+from ..findings import words
+from ..findings.diagnose import Diagnosis
+from ..model import incidents
+from ..model.snapshot import Loader, Rank
+from . import glyphs, units
+from .heading import badge, headline
+from .layout import wrapped
+from .loaders import worker_table
+from .notices import notices_of
+from .rank_rows import Row, culprits
+from .rank_table import RankTable, gpu_lines
+from .summary import describe_incidents
+
+_BESIDE_THE_TABLE = 12  # lines for the headline, headers, a few workers and the step times
+
+
+def table_room(height: int) -> int:
+    return max(3, height - _BESIDE_THE_TABLE)
+
+
+def first_choice(diagnosis: Diagnosis, rows: Sequence[Row]) -> int:
+    """The row to look at when the user has chosen none: that of the rank to blame."""
+    ranks = diagnosis.snapshot.ranks.values()
+    stalled = [rank.number for rank in ranks if rank.where and not rank.waiting]
+    blamed = culprits(diagnosis) or [number for each in diagnosis.findings[:1] for number in each.ranks]
+    wanted = [*(each for each in stalled if each in blamed), *blamed, *stalled][:1]
+    return next((index for index, row in enumerate(rows) if wanted and wanted[0] in row), 0)
+
+
+def overview(
+    diagnosis: Diagnosis, rows: Sequence[Row], chosen: int, notices: Sequence[str], width: int, height: int
+) -> list[Text]:
+    snapshot = diagnosis.snapshot
+    lines = headline(diagnosis, width, most=3 if height < 30 else 4)
+    if diagnosis.findings and diagnosis.findings[0].reaches("warning") and len(lines) + len(rows) < table_room(height):
+        lead = Text("Fix  ".rjust(badge(diagnosis.findings[0]).cell_len), "bold green")
+        lines += wrapped(diagnosis.findings[0].fix, width, lead, most=3)
+    said = notices_of(snapshot, notices)
+    foot = [
+        line
+        for each in said[: 1 if height < 30 else 4]
+        for line in wrapped(each, width, style="dim", most=2 if rows else 4)
+    ]
+    if not rows:
+        return [*lines, Text(), *([Text(" No rank matches the filter.")] if snapshot.ranks else []), *foot]
+    table = RankTable(diagnosis, rows, width)
+    room = table_room(height)
+    top = max(0, min(chosen - room // 2, len(rows) - room))
+    body = [
+        line for index in range(top, min(len(rows), top + room)) for line in table.lines(rows[index], index == chosen)
+    ]
+    lines += [Text(), table.header(), *body[: room + 4], table.legend(rows[chosen])]
+    rank = snapshot.ranks[rows[chosen][0]]
+    foot = _step_times(diagnosis, width) + foot
+    loader = _loader_in_use(rank)
+    left = height - len(lines) - len(foot)
+    if loader is not None:
+        gap = [Text()] if left > 3 else []
+        lines += gap + worker_table(rank, loader, width, most=max(1, left - 1 - len(gap)))
+    for extra in (gpu_lines(rank), _more_findings(diagnosis, width), _incidents(diagnosis)):
+        left = height - len(lines) - len(foot) - 2
+        if extra and left > 0:
+            lines += [Text(), *extra[:left]]
+    return [*lines, *([Text()] if len(lines) + len(foot) < height else []), *foot][:height]
+
+
+def _loader_in_use(rank: Rank) -> Loader | None:
+    live = [each for each in rank.loaders if each.state.workers]
+    return next((each for each in live if rank.now and each.facts.id == rank.now.loader), live[0] if live else None)
+
+
+def _step_times(diagnosis: Diagnosis, width: int) -> list[Text]:
+    times_us = diagnosis.snapshot.step_times_us[-max(8, width - 44) :]
+    if len(times_us) < 2:
+        return []
+    usual_us = sorted(times_us)[len(times_us) // 2]
+    figures = f"  median {words.duration(usual_us)}, worst {words.duration(max(times_us))}"
+    return [Text.assemble(" step time ", glyphs.sparkline(times_us, 2 * usual_us), (figures, "dim"))]
+
+
+def _more_findings(diagnosis: Diagnosis, width: int) -> list[Text]:
+    return [line for each in diagnosis.findings[1:4] for line in wrapped(each.summary, width, badge(each), most=2)]
+
+
+def _incidents(diagnosis: Diagnosis) -> list[Text]:
+    groups = incidents.grouped(diagnosis.snapshot.incidents)[:4]
+    return [
+        Text.assemble((f" {units.time_of_day(group.members[-1].at_us)}  ", "dim"), describe_incidents(group))
+        for group in groups
+    ]

@@ -1,0 +1,86 @@
+"""Which rows the rank table has, and in what order."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable
+
+from ..findings import words
+from ..findings.diagnose import Diagnosis
+from ..model.periods import Period
+from ..model.snapshot import STALE_US, Rank, Snapshot
+from ..wire import codes
+from . import units
+from .heading import shown_period
+
+Row = list[int]  # ranks that are alike; the first stands for them
+_FEW = 8
+
+
+def _share(index: int) -> Callable[[Period, int], float]:
+    return lambda period, rank: -period.parts[rank][index] / (period.parts[rank].total or 1)
+
+
+SORTS: dict[str, Callable[[Period, int], float]] = {
+    "rank": lambda period, rank: rank,
+    "ms/step": lambda period, rank: -(units.step_us(period, rank) or 0),
+    **{name: _share(index) for index, name in enumerate(("compute", "comm", "data", "peers", "host"))},
+}
+
+
+def culprits(diagnosis: Diagnosis) -> list[int]:
+    """The ranks that findings single out, the worst finding's first."""
+    world = len(diagnosis.snapshot.ranks)
+    blamed = (each for each in diagnosis.findings if each.reaches("warning") and len(each.ranks) < max(2, world))
+    return list(dict.fromkeys(number for each in blamed for number in each.ranks))
+
+
+def doing(snapshot: Snapshot, rank: Rank) -> tuple[str, int | None]:
+    """What the rank is doing, and for how long."""
+    now = rank.now
+    if rank.age_us - snapshot.age_us > STALE_US and not snapshot.ended:
+        return "no news", rank.age_us
+    if now is None:
+        return "exited" if rank.usage and rank.usage.state == "X" else units.UNKNOWN, None
+    if rank.usage and rank.usage.state in ("T", "t"):
+        return "stopped", now.for_us
+    if rank.blames:
+        return f"waits for {words.ranks(rank.blames)}", now.for_us
+    if rank.waiting:
+        return f"in {rank.waiting.op}", now.for_us
+    if now.phase in codes.DATA_PHASES:
+        return f"data: worker {rank.owing.id}" if rank.owing else "data", now.for_us
+    return codes.PHASE_NAMES[now.phase] if now.open_us else "starting", now.for_us
+
+
+def matches(snapshot: Snapshot, rank: Rank, wanted: str) -> bool:
+    """Numbers and ranges choose ranks. Other words are looked for in the host and in what it is doing."""
+    pieces = [piece.partition("-") for piece in wanted.replace(",", " ").split()]
+    if all(first.isdecimal() and (last or first).isdecimal() for first, _, last in pieces):
+        return not pieces or any(int(first) <= rank.number <= int(last or first) for first, _, last in pieces)
+    return wanted.lower() in f"{rank.host or ''} {doing(snapshot, rank)[0]}".lower()
+
+
+def rows(diagnosis: Diagnosis, room: int, sort: str = "rank", inverted: bool = False, wanted: str = "") -> list[Row]:
+    snapshot = diagnosis.snapshot
+    period = shown_period(snapshot)
+    numbers = [number for number, rank in snapshot.ranks.items() if not wanted or matches(snapshot, rank, wanted)]
+    if len(numbers) > room and sort == "rank" and not inverted and not wanted:
+        return _grouped(diagnosis, period)
+    return [[number] for number in sorted(numbers, key=lambda each: SORTS[sort](period, each), reverse=inverted)]
+
+
+def _grouped(diagnosis: Diagnosis, period: Period) -> list[Row]:
+    """Culprits, then the rest in sets of like ranks, the smallest set first."""
+    snapshot = diagnosis.snapshot
+    first = culprits(diagnosis)[:_FEW]
+    shares = {number: [us / (parts.total or 1) for us in parts] for number, parts in period.parts.items()}
+    typical = [sorted(column)[len(column) // 2] for column in zip(*shares.values(), strict=True)]
+    alike: defaultdict[object, Row] = defaultdict(list)
+    for number, rank in snapshot.ranks.items():
+        if number not in first:
+            text, for_us = doing(snapshot, rank)
+            stalled = for_us is None or for_us > max(1_000_000, 3 * (rank.usual_step_us or 0))
+            unlike = tuple(round((share - usual) / 0.2) for share, usual in zip(shares[number], typical, strict=True))
+            alike[text if stalled else "", unlike].append(number)
+    return [[number] for number in first] + sorted(alike.values(), key=len)

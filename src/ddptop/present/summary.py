@@ -1,0 +1,113 @@
+"""The report as plain text, for logs and terminals alike."""
+
+from __future__ import annotations
+
+import textwrap
+from collections.abc import Iterator, Sequence
+
+from ..findings import words
+from ..findings.diagnose import Diagnosis
+from ..findings.finding import Finding
+from ..model import incidents
+from ..model.snapshot import Snapshot
+from . import units
+from .notices import notices_of
+
+_MAX_ROWS = 16
+_WIDTH = 100
+
+
+def summary(diagnosis: Diagnosis, notices: Sequence[str] = (), brief: bool = False) -> str:
+    snapshot = diagnosis.snapshot
+    lines = [_title(diagnosis)]
+    if snapshot.whole.wall_us:
+        lines += ["", *_table(diagnosis)]
+    for finding in diagnosis.findings:
+        lines += ["", *_finding(finding, brief)]
+    if snapshot.whole.wall_us and not diagnosis.findings:
+        lines += ["", "No findings."]
+    if groups := incidents.grouped(snapshot.incidents):
+        lines += [
+            "",
+            "Incidents:",
+            *(f"  {describe_incidents(group)}" for group in groups[: 3 if brief else 10]),
+        ]
+    said = [each for each in notices_of(snapshot, notices) if not (brief and each.startswith("No GPU readings: no"))]
+    if said:
+        lines += ["", *(line for each in said for line in _wrap(each, "Note: "))]
+    return "\n".join(lines)
+
+
+def one_line(finding: Finding) -> str:
+    lost = f" ({units.loss(finding)})" if finding.cost and finding.code != "hang" else ""
+    return f"{finding.severity} {finding.name}{lost}: {finding.summary} Fix: {finding.fix}"
+
+
+def describe_incidents(group: incidents.IncidentGroup) -> str:
+    ranks = {each.rank for each in group.members if each.rank is not None}
+    longest = max(group.members, key=lambda each: each.for_us)
+    return (
+        f"{words.count(len(group.members), f'{group.kind} stall')}{f' on {words.ranks(ranks)}' if ranks else ''}"
+        f"{words.at(group.where)}, {words.duration(group.total_us)} in all; "
+        f"the longest {words.duration(longest.for_us)} at step {longest.step:,}"
+    )
+
+
+def _title(diagnosis: Diagnosis) -> str:
+    snapshot = diagnosis.snapshot
+    facts = [units.ending(snapshot) or diagnosis.state]
+    if snapshot.job.source == "trace":
+        facts = ["trace"]
+    if snapshot.attempt:
+        facts.append(f"attempt {snapshot.attempt}")
+    if snapshot.ranks:
+        facts.append(units.extent(snapshot))
+    if snapshot.whole.wall_us:
+        took = words.duration(max(parts.total for parts in snapshot.whole.parts.values()))
+        facts.append(f"{words.count(snapshot.steps, 'step')} in {took}" if snapshot.steps else took)
+        facts.append(units.clock(snapshot))
+    return f"{snapshot.job.id}: {', '.join(facts)}"
+
+
+def _table(diagnosis: Diagnosis) -> Iterator[str]:
+    snapshot = diagnosis.snapshot
+    culprits = {number for finding in diagnosis.findings if len(finding.ranks) <= 8 for number in finding.ranks}
+    shown = sorted(sorted(snapshot.ranks, key=lambda number: number not in culprits)[:_MAX_ROWS])
+    yield "  RANK    STEPS  ms/step  compute  comm  data  peers  host  OTHERS WAITED"
+    for number in shown:
+        yield _row(snapshot, number)
+    if len(shown) < len(snapshot.ranks):
+        yield f"  and {len(snapshot.ranks) - len(shown):,} more ranks, which --json has"
+
+
+def _row(snapshot: Snapshot, number: int) -> str:
+    parts, tally = snapshot.whole.parts[number], snapshot.whole.tallies[number]
+    shares = "".join(
+        f"{units.share(us, parts.total):>{width}}" for us, width in zip(parts, (9, 6, 6, 7, 6), strict=True)
+    )
+    steps = units.number(snapshot.ranks[number].steps or None)
+    caused = words.duration(tally.caused_us) if tally.caused_us else units.UNKNOWN
+    return f"  {number:>4} {steps:>8} {units.step_ms(snapshot.whole, number):>8}{shares}  {caused:>13}"
+
+
+def _finding(finding: Finding, brief: bool) -> Iterator[str]:
+    yield f"{finding.severity.upper()} {finding.name}" + (f": {units.loss(finding)}" if finding.cost else "")
+    yield from _wrap(finding.summary, "  ")
+    if where := finding.where:
+        yield f"  Where: {where.file}:{where.line} in {where.function}"
+        if where.source:
+            yield f"         {where.source}"
+    yield from _wrap(finding.fix, "  Fix:   ")
+    for name, value in () if brief else units.evidence(finding):
+        yield from _wrap(value, f"    {name}: ")
+
+
+def _wrap(text: str, lead: str) -> list[str]:
+    return textwrap.wrap(
+        text,
+        _WIDTH,
+        initial_indent=lead,
+        subsequent_indent=" " * len(lead),
+        break_on_hyphens=False,
+        break_long_words=False,
+    )

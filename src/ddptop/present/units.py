@@ -1,0 +1,96 @@
+"""Values as table cells. One that is not known is a dash, never 0."""
+
+from __future__ import annotations
+
+import signal
+import time
+
+from ..findings import words
+from ..findings.finding import Finding
+from ..model.periods import Period
+from ..model.snapshot import Snapshot
+
+UNKNOWN = "-"
+
+
+def number(value: float | None, unit: str = "") -> str:
+    return UNKNOWN if value is None else f"{value:,.0f}{unit}"
+
+
+def share(part: float, whole: float) -> str:
+    return f"{part / whole:.0%}" if whole else UNKNOWN
+
+
+def age(us: float | None) -> str:
+    return UNKNOWN if us is None else words.duration(us).replace(" ", "").replace("min", "m")
+
+
+def megabytes(mb: int | None) -> str:
+    if mb is None:
+        return UNKNOWN
+    return f"{mb}M" if mb < 1000 else f"{mb / 1024:.1f}G" if mb < 10240 else f"{mb / 1024:.0f}G"
+
+
+def rate(kb_s: int | None) -> str:
+    return UNKNOWN if kb_s is None else words.size(kb_s * 1000).replace(" ", "") if kb_s else "0"
+
+
+def step_us(period: Period, rank: int) -> float | None:
+    tally = period.tallies[rank]
+    steps = tally.steps or tally.batches
+    return period.parts[rank].total / steps if steps else None
+
+
+def step_ms(period: Period, rank: int) -> str:
+    us = step_us(period, rank)
+    return UNKNOWN if us is None else f"{us / 1000:.1f}" if us < 100_000 else f"{us / 1000:,.0f}"
+
+
+def time_of_day(at_us: int) -> str:
+    return time.strftime("%H:%M:%S", time.localtime(at_us // 1_000_000))
+
+
+def extent(snapshot: Snapshot) -> str:
+    seen, size = len(snapshot.ranks), snapshot.world_size or 0
+    ranks = words.count(seen, "rank") if seen >= size else f"{seen:,} of {size:,} ranks"
+    hosts = {rank.host for rank in snapshot.ranks.values() if rank.host}
+    return f"{ranks} on {words.count(len(hosts), 'node')}" if hosts else ranks
+
+
+def clock(snapshot: Snapshot) -> str:
+    clocks = sorted({rank.facts.clock for rank in snapshot.ranks.values()})
+    return "estimated from outside" if clocks == ["estimate"] else f"{' and '.join(clocks)} clock"
+
+
+def ending(snapshot: Snapshot) -> str | None:
+    code = snapshot.exit_code
+    if not snapshot.ended:
+        return None
+    if code is None:
+        return "ended"
+    if code < 0:
+        return f"ended by a signal ({signal.strsignal(-code) if -code < signal.NSIG else -code})"
+    return f"failed with exit code {code}" if code else "finished"
+
+
+def loss(finding: Finding) -> str:
+    if finding.recent_cost is not None:
+        return f"{finding.recent_cost:.0%} lost lately"
+    return f"{finding.cost or 0:.0%} lost"
+
+
+def evidence(finding: Finding) -> list[tuple[str, str]]:
+    rows = []
+    for name, value in finding.evidence.items():
+        several = isinstance(value, list) and value and isinstance(value[0], dict)
+        items = value if several and isinstance(value, list) else [value]
+        rows += [(name.replace("_", " "), _plain(item)) for item in items if item not in (None, [])]
+    return rows
+
+
+def _plain(value: object) -> str:
+    if isinstance(value, dict):
+        return "; ".join(f"{key} {_plain(item)}" for key, item in value.items() if item not in (None, []))
+    if isinstance(value, list) and all(isinstance(item, int) for item in value):
+        return words.numbers(value) if value == sorted(value) else ", ".join(map(str, value))
+    return f"{value:,}" if isinstance(value, int) else str(value)

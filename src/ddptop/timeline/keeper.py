@@ -1,0 +1,94 @@
+"""The collector's memory: it records each tick, and keeps a model for summaries and for new viewers."""
+
+from __future__ import annotations
+
+import contextlib
+from concurrent.futures import TimeoutError as FutureTimeout
+from pathlib import Path
+
+from ..collect.background import in_thread
+from ..collect.jobs import Job
+from ..collect.protocol import Hello, Welcome
+from ..findings.diagnose import diagnose, suspects
+from ..model.model import Model
+from ..recording.codec import pack
+from ..recording.reader import Recording
+from ..recording.writer import Writer
+from ..wire.errors import UserError
+from ..wire.samples import Tick
+from .archive import Recorded
+from .cursor import Cursor
+
+SUMMARY_EVERY_US = 30_000_000
+
+
+class Recorder:
+    """Writes ticks, and now and then the model that they have led to."""
+
+    def __init__(self, writer: Writer | None, model: Model, summarized: int = 0) -> None:
+        self.writer = writer
+        self.model = model
+        self._summary_us = model.state.at_us
+        self._summarized = summarized  # incidents that are in a summary already
+
+    def take(self, tick: Tick) -> None:
+        state = self.model.state
+        if tick.attempt != state.attempt and state.at_us:
+            self.summarize()
+            self._summarized = 0
+        self.model.apply(tick)
+        if self.writer is not None:
+            self.writer.write(tick)
+        self._summary_us = self._summary_us or tick.at_us
+        if tick.end or tick.at_us - self._summary_us >= SUMMARY_EVERY_US:
+            self.summarize()
+
+    def summarize(self) -> None:
+        state = self.model.state
+        new = state.incidents - self._summarized
+        if self.writer is not None:
+            incidents = pack(list(self.model.incidents)[-new:]) if new else b""
+            self.writer.write_summary(state.attempt, state.at_us, pack(state), incidents)
+        self._summary_us, self._summarized = state.at_us, state.incidents
+
+
+class Keeper:
+    def __init__(self, job: Job) -> None:
+        model, summarized = Model(), 0
+        with contextlib.suppress(FutureTimeout, UserError, OSError):  # a stalled disk costs the past alone
+            model, summarized = in_thread(lambda: _resume(job)).result(timeout=3)
+        writer = Writer(Path(job.recording), job.node, job.max_bytes) if job.recording else None
+        self._recorder = Recorder(writer, model, summarized)
+        self.attempt = max(job.attempt, model.state.attempt)
+        self.hung = False
+        self.suspects: dict[tuple[int, int, int], bool] = {}
+
+    @property
+    def problem(self) -> str:
+        writer = self._recorder.writer
+        return (writer and writer.problem) or ""
+
+    def take(self, tick: Tick) -> None:
+        self._recorder.take(tick)
+        diagnosis = diagnose(self._recorder.model.snapshot())
+        self.hung, self.suspects = diagnosis.state == "hung", suspects(diagnosis)
+
+    def welcome(self, hello: Hello) -> Welcome:
+        model = self._recorder.model
+        return Welcome(pack(model.state), pack(list(model.incidents)))
+
+    def close(self) -> None:
+        if self._recorder.writer is not None:
+            self._recorder.writer.close(timeout_s=5)
+
+
+def _resume(job: Job) -> tuple[Model, int]:
+    """Go on from where an earlier collector of this job stopped."""
+    recording = Recording(Path(job.recording)) if job.recording else None
+    attempts = [each for each in recording.attempts() if job.node in recording.nodes(each)] if recording else []
+    if recording is None or not attempts or attempts[-1] < job.attempt:
+        return Model(), 0
+    archive = Recorded(recording, attempts[-1], job.node)
+    cursor = Cursor(archive)
+    cursor.seek_end()
+    return cursor.model, len(archive.marks())

@@ -1,0 +1,225 @@
+"""The application: keys in, views out. The timeline lives on a thread, so that no load blocks a key."""
+
+from __future__ import annotations
+
+import queue
+import threading
+from collections.abc import Callable
+from typing import ClassVar
+
+from textual.app import App, ComposeResult
+from textual.binding import BindingType
+from textual.message import Message
+from textual.timer import Timer
+from textual.widgets import ContentSwitcher, Input
+
+from ..present.layout import wrapped
+from ..present.rank_rows import SORTS
+from ..timeline.timeline import Timeline, View
+from ..wire.errors import UserError
+from . import chrome
+from .keys import KEYS, Help
+from .lines import Lines
+from .panes import VIEWS, Choices, Pane, Stacks
+
+_MESSAGE_S = 6
+_QUESTIONS = {
+    "filter": "Filter: ranks (3, 0-7), a host, or any text",
+    "go": "Go to: a step (1200), or a time (03:15:20, 90s)",
+    "inject": "Load the probe into the job? It may pause each rank for a second. Type y, Enter",
+}
+
+
+class Shown(Message):
+    def __init__(self, view: View, messages: list[str]) -> None:
+        super().__init__()
+        self.view = view
+        self.messages = messages
+
+
+class Viewer(App[None]):
+    CSS_PATH = "app.tcss"
+    BINDINGS: ClassVar[list[BindingType]] = list(KEYS)
+    ENABLE_COMMAND_PALETTE = False
+    AUTO_FOCUS = None
+
+    def __init__(self, timeline: Timeline, ascii_only: bool = False, done: Callable[[], bool] = lambda: False) -> None:
+        super().__init__(ansi_color=True)
+        self.view: View | None = None
+        self._timeline = timeline
+        self._ascii_only = ascii_only
+        self._done = done
+        self._choices = Choices()
+        self._moves: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._closing_down = threading.Event()
+        self._follower = threading.Thread(target=self._follow, daemon=True)
+        self._asking = ""
+        self._message = ""
+        self._message_timer: Timer | None = None
+
+    def compose(self) -> ComposeResult:
+        yield Lines("status", self._ascii_only)
+        yield Lines("tabs", self._ascii_only)
+        with ContentSwitcher(initial="overview"):
+            for name, kind in VIEWS.items():
+                yield kind(name, self._ascii_only, self._choices)
+            yield Help("help", self._ascii_only, self._choices)
+        yield Lines("timeline", self._ascii_only)
+        yield Lines("keys", self._ascii_only)
+        yield Input(disabled=True)
+
+    def on_mount(self) -> None:
+        self._follower.start()
+
+    def on_unmount(self) -> None:
+        self._closing_down.set()
+        self._follower.join(timeout=6)
+
+    def on_resize(self) -> None:
+        self.call_after_refresh(self._draw)
+
+    def on_shown(self, shown: Shown) -> None:
+        self.view = shown.view
+        if shown.messages:
+            self._message = " ".join(shown.messages)
+            if self._message_timer is not None:
+                self._message_timer.stop()
+            self._message_timer = self.set_timer(_MESSAGE_S + len(self._message) / 25, self._clear_message)
+        self._draw()
+
+    def _follow(self) -> None:
+        timeline, changed = self._timeline, True
+        try:
+            while not self._closing_down.is_set() and not self._done():
+                try:
+                    while not self._moves.empty():
+                        changed = True
+                        self._moves.get()()
+                    changed = changed or timeline.poll(0.02)
+                except UserError as error:
+                    timeline.messages.append(str(error))
+                    changed = True
+                if changed:
+                    messages, timeline.messages = timeline.messages, []
+                    self.post_message(Shown(timeline.view(), messages))
+                    changed = False
+        finally:
+            if not self._closing_down.is_set():
+                self.call_later(self.exit)
+
+    @property
+    def _pane(self) -> Pane:
+        return self.query_one(f"#{self.query_one(ContentSwitcher).current}", Pane)
+
+    def _draw(self) -> None:
+        if not self.is_running or self._closing_down.is_set():
+            return
+        view, width, pane = self.view, self.size.width, self._pane
+        self.query_one("#tabs", Lines).show([chrome.tabs(view, VIEWS, pane.id, self._choices)])
+        foot = wrapped(self._message, width, style="bold", most=4) if self._message else [chrome.keys(view, width)]
+        keys = self.query_one("#keys", Lines)
+        keys.styles.height = len(foot)
+        keys.show(foot)
+        if view is not None:
+            self.query_one("#status", Lines).show([chrome.status_line(view, width)])
+            self.query_one("#timeline", Lines).show([chrome.timeline(view, width)])
+            pane.draw(view)
+
+    def _clear_message(self) -> None:
+        self._message = ""
+        self._draw()
+
+    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
+        return not (self._asking and action == "turn")
+
+    def action_open(self, name: str) -> None:
+        self.query_one(ContentSwitcher).current = name
+        self._clear_message()
+
+    def action_turn(self, by: int) -> None:
+        names = list(VIEWS)
+        here = names.index(self._pane.id) if self._pane.id in names else -by
+        self.action_open(names[(here + by) % len(names)])
+
+    def action_help(self) -> None:
+        self.action_open("overview" if self._pane.id == "help" else "help")
+
+    def action_move(self, by: int) -> None:
+        self._pane.move(by)
+
+    def action_page(self, by: int) -> None:
+        self._pane.move(by * max(1, self._pane.size.height - 2))
+
+    def action_details(self) -> None:
+        pane = self._pane
+        if isinstance(pane, Stacks):
+            pane.every_frame = not pane.every_frame
+            pane.draw()
+        elif pane.id == "overview":
+            self.action_open("findings" if self.view and self.view.diagnosis.findings else "loaders")
+
+    def action_leave(self) -> None:
+        if self._asking:
+            self._stop_asking()
+            return
+        if self._pane.id == "overview":
+            self._choices.wanted, self._choices.rank = "", None
+        self.action_open("overview")
+
+    def action_sort(self, by: int) -> None:
+        names = list(SORTS)
+        self._choices.sort = names[(names.index(self._choices.sort) + by) % len(names)]
+        self._draw()
+
+    def action_invert(self) -> None:
+        self._choices.inverted = not self._choices.inverted
+        self._draw()
+
+    def action_ask(self, purpose: str) -> None:
+        self._asking, field = purpose, self.query_one(Input)
+        field.value = self._choices.wanted if purpose == "filter" else ""
+        field.placeholder = _QUESTIONS[purpose]
+        field.display, field.disabled, self.query_one("#keys").display = True, False, False
+        self.screen.set_focus(field)
+
+    def on_input_submitted(self, event: Input.Submitted) -> None:
+        if self._asking == "filter":
+            self._choices.wanted = event.value.strip()
+        elif self._asking == "inject":
+            if event.value.strip().lower() in ("y", "yes"):
+                self._moves.put(self._timeline.inject)
+        elif event.value.strip():
+            self._moves.put(lambda: self._timeline.go_to(event.value))
+        self._stop_asking()
+
+    def _stop_asking(self) -> None:
+        self._asking, field = "", self.query_one(Input)
+        self.screen.set_focus(None)
+        field.display, field.disabled, self.query_one("#keys").display = False, True, True
+        self._draw()
+
+    def action_stacks(self) -> None:
+        self._moves.put(self._timeline.take_stacks)
+        self.action_open("stacks")
+
+    def action_profile(self) -> None:
+        self._moves.put(self._timeline.profile)
+        self.action_open("kernels")
+
+    def action_pause(self) -> None:
+        self._moves.put(self._timeline.toggle_pause)
+
+    def action_step(self, forward: bool) -> None:
+        self._moves.put(lambda: self._timeline.step(forward))
+
+    def action_skip(self, seconds: int) -> None:
+        self._moves.put(lambda: self._timeline.skip(seconds))
+
+    def action_incident(self, forward: bool) -> None:
+        self._moves.put(lambda: self._timeline.go_to_incident(forward))
+
+    def action_speed(self, faster: bool) -> None:
+        self._moves.put(lambda: self._timeline.change_speed(faster))
+
+    def action_live(self) -> None:
+        self._moves.put(self._timeline.go_live)

@@ -1,0 +1,61 @@
+"""The lines around the view: its mode, the tabs, the run's timeline and the keys."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from rich.text import Text
+
+from ..present import heading, units
+from ..timeline.timeline import View
+from .panes import Choices
+
+# Each with how readily it gives way on a narrow screen.
+_LIVE_KEYS = (
+    (0, "Tab", "views"), (1, "Enter", "details"), (1, "s", "stacks"), (2, "p", "profile"), (2, "Space", "pause"),
+    (3, "[ ]", "seek"), (4, "/", "filter"), (5, "< >", "sort"), (0, "?", "help"), (0, "q", "quit"),
+)  # fmt: skip
+_REPLAY_KEYS = (
+    (0, "Tab", "views"), (1, "Space", "play"), (1, "[ ]", "step"), (4, "{ }", "minute"), (1, "n N", "incident"),
+    (3, "g", "go to"), (5, "+ -", "speed"), (2, "L", "latest"), (0, "?", "help"), (0, "q", "quit"),
+)  # fmt: skip
+
+
+def status_line(view: View, width: int) -> Text:
+    mode = heading.state_label(view.diagnosis, view.mode, view.speed)
+    return heading.status_line(view.diagnosis, mode, width)
+
+
+def tabs(view: View | None, names: Iterable[str], current: str | None, choices: Choices) -> Text:
+    line = Text()
+    for name in names:
+        count = len(view.diagnosis.findings) if view and name == "findings" else 0
+        label = name.title() + (f" {count}" if count else "")
+        line.append(f"[{label}]" if name == current else f" {label} ", "bold" if name == current else "dim")
+    if choices.sort != "rank" or choices.inverted:
+        line.append(f"  by {choices.sort}{' ▴' if choices.inverted else ''}", "cyan")
+    return line.append(f"  /{choices.wanted}", "cyan") if choices.wanted else line
+
+
+def timeline(view: View, width: int) -> Text:
+    first_us, last_us = view.bounds_us
+    if last_us <= first_us:
+        return Text()
+    room = max(1, width - 20)
+
+    def cell(at_us: int) -> int:
+        return max(0, min(room - 1, (at_us - first_us) * room // (last_us - first_us)))
+
+    cells = [("─", "dim")] * room
+    for mark in view.marks:
+        for index in range(cell(mark.at_us), cell(mark.at_us + mark.for_us) + 1):
+            cells[index] = ("━", "red")
+    cells[cell(view.diagnosis.snapshot.at_us)] = ("┃", "bold")
+    return Text.assemble((f" {units.time_of_day(first_us)} ", "dim"), *cells, (f" {units.time_of_day(last_us)}", "dim"))
+
+
+def keys(view: View | None, width: int) -> Text:
+    shown = list(_LIVE_KEYS if view is None or view.mode == "live" else _REPLAY_KEYS)
+    while len(shown) > 1 and sum(len(key) + len(what) + 3 for _, key, what in shown) > width + 1:
+        shown.remove(max(shown))
+    return Text(" ").append(Text("  ").join(Text.assemble((key, "bold cyan"), f" {what}") for _, key, what in shown))

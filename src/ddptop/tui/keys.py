@@ -1,0 +1,66 @@
+"""The keys, and the page that lists them."""
+
+from __future__ import annotations
+
+from rich.text import Text
+from textual.binding import Binding
+
+from ..timeline.timeline import View
+from .panes import VIEWS, Pane
+
+_FAR = 1 << 30
+
+
+def _key(keys: str, action: str, shown: str = "", description: str = "") -> Binding:
+    return Binding(
+        keys,
+        action,
+        description,
+        key_display=shown,
+        priority=keys in ("tab,right", "shift+tab,left", "ctrl+c"),
+    )
+
+
+KEYS = [
+    _key("tab,right", "turn(1)", "Tab 1-6", "next view, or that one; Shift-Tab goes back"),
+    _key("shift+tab,left", "turn(-1)"),
+    *(_key(str(number), f"open('{name}')") for number, name in enumerate(VIEWS, 1)),
+    _key("down,j", "move(1)", "arrows j k", "choose a rank, or scroll; also PgUp, PgDn, Home and End"),
+    _key("up,k", "move(-1)"),
+    _key("pagedown", "page(1)"),
+    _key("pageup", "page(-1)"),
+    _key("home", f"move(-{_FAR})"),
+    _key("end", f"move({_FAR})"),
+    _key("enter", "details", "Enter", "evidence and fix; in Stacks, every frame"),
+    _key("escape", "leave", "Esc", "back to the Overview; there, clear the filter"),
+    _key("greater_than_sign", "sort(1)", "< > I", "sort by another column; invert"),
+    _key("less_than_sign", "sort(-1)"),
+    _key("I", "invert"),
+    _key("slash", "ask('filter')", "/", "filter by rank (3, 0-7), host or activity"),
+    _key("s", "stacks", "s", "take every rank's and worker's stack"),
+    _key("p", "profile", "p", "record a few steps with torch.profiler"),
+    _key("i", "ask('inject')", "i", "load the probe into a job that was started without it"),
+    _key("space", "pause", "Space", "pause or play"),
+    _key("right_square_bracket", "step(True)", "[ ]", "one sample back or forward"),
+    _key("left_square_bracket", "step(False)"),
+    _key("right_curly_bracket", "skip(60)", "{ }", "one minute back or forward"),
+    _key("left_curly_bracket", "skip(-60)"),
+    _key("n", "incident(True)", "n N", "next or previous incident"),
+    _key("N", "incident(False)"),
+    _key("g", "ask('go')", "g", "go to a step (1200) or a time (03:15, 90s)"),
+    _key("plus,equals_sign", "speed(True)", "+ -", "play faster or slower"),
+    _key("minus", "speed(False)"),
+    _key("L", "live", "L", "back to live, or to the end"),
+    _key("question_mark", "help", "?", "this page"),
+    _key("q", "quit", "q Ctrl-C", "close this view; no key ever ends the job"),
+    _key("ctrl+c", "quit"),
+]
+
+
+class Help(Pane):
+    def lines(self, view: View) -> list[Text]:
+        return [
+            Text.assemble((f" {key.key_display:>11}  ", "bold cyan"), key.description)
+            for key in KEYS
+            if key.description
+        ]

@@ -1,0 +1,141 @@
+"""The views. Each turns what the timeline shows into lines, and knows what the arrow keys mean in it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from rich.text import Text
+from textual import events
+
+from ..model.snapshot import Rank
+from ..present import overview, rank_rows
+from ..present.findings import findings_view
+from ..present.kernels import kernel_lines
+from ..present.loaders import loaders_view
+from ..present.stacks import stacks_view
+from ..timeline.timeline import View
+from .lines import Lines
+
+_MAX_RANKS_LISTED = 64
+
+
+@dataclass
+class Choices:
+    """What the user has chosen, which all views share."""
+
+    rank: int | None = None  # None follows the rank to blame
+    shown_rank: int = 0
+    sort: str = "rank"
+    inverted: bool = False
+    wanted: str = ""
+
+
+class Pane(Lines):
+    def __init__(self, name: str, ascii_only: bool, choices: Choices) -> None:
+        super().__init__(name, ascii_only)
+        self.choices = choices
+        self.view: View | None = None
+
+    def draw(self, view: View | None = None) -> None:
+        self.view = view or self.view
+        if self.view is not None and self.size.width:
+            self.show(self.lines(self.view))
+
+    def lines(self, view: View) -> list[Text]:
+        raise NotImplementedError
+
+    def move(self, by: int) -> None:
+        self.top += by
+        self.draw()
+
+    def on_resize(self) -> None:
+        self.draw()
+
+    def on_mouse_scroll_down(self, event: events.MouseScrollDown) -> None:
+        self.move(1)
+
+    def on_mouse_scroll_up(self, event: events.MouseScrollUp) -> None:
+        self.move(-1)
+
+    def ranks(self, view: View) -> list[Rank]:
+        """Those that pass the filter, the chosen one first."""
+        snapshot, choices = view.diagnosis.snapshot, self.choices
+        passing = [rank for rank in snapshot.ranks.values() if rank_rows.matches(snapshot, rank, choices.wanted)]
+        return sorted(passing, key=lambda rank: rank.number != choices.shown_rank)
+
+
+class Overview(Pane):
+    def lines(self, view: View) -> list[Text]:
+        rows, chosen = self._rows(view)
+        if rows:
+            self.choices.shown_rank = rows[chosen][0]
+        return overview.overview(view.diagnosis, rows, chosen, view.notices, self.size.width, self.size.height)
+
+    def move(self, by: int) -> None:
+        if self.view is not None:
+            rows, chosen = self._rows(self.view)
+            self.choices.rank = rows[max(0, min(len(rows) - 1, chosen + by))][0] if rows else None
+            self.draw()
+
+    def _rows(self, view: View) -> tuple[list[rank_rows.Row], int]:
+        choices = self.choices
+        room = overview.table_room(self.size.height)
+        rows = rank_rows.rows(view.diagnosis, room, choices.sort, choices.inverted, choices.wanted)
+        chosen = next((index for index, row in enumerate(rows) if choices.rank in row), None)
+        return rows, overview.first_choice(view.diagnosis, rows) if chosen is None else chosen
+
+
+class Loaders(Pane):
+    def lines(self, view: View) -> list[Text]:
+        ranks = self.ranks(view)
+        lines = loaders_view(view.diagnosis.snapshot, ranks[:_MAX_RANKS_LISTED], self.size.width)
+        if len(ranks) > _MAX_RANKS_LISTED:
+            lines.append(Text(f" and {len(ranks) - _MAX_RANKS_LISTED:,} more ranks; / chooses among them", "dim"))
+        return lines
+
+
+class Stacks(Pane):
+    every_frame = False
+
+    def lines(self, view: View) -> list[Text]:
+        return stacks_view(view.diagnosis.snapshot, self.ranks(view), self.every_frame)
+
+
+class Kernels(Pane):
+    def lines(self, view: View) -> list[Text]:
+        profiles = [rank.profile for rank in view.diagnosis.snapshot.ranks.values() if rank.profile]
+        number = next((rank.number for rank in self.ranks(view) if rank.profile), self.choices.shown_rank)
+        return [Text.assemble(" ", line) for line in kernel_lines(profiles, number, self.size.width - 1)]
+
+
+class Findings(Pane):
+    def lines(self, view: View) -> list[Text]:
+        return findings_view(view.diagnosis, view.notices, self.size.width)
+
+
+class Output(Pane):
+    following = True
+
+    def lines(self, view: View) -> list[Text]:
+        if view.output is None:
+            return [Text(" A job's output is not recorded, as it may hold secrets.")]
+        if not view.output:
+            return [
+                Text(" No output to show. It appears here when it goes to a file, or `ddptop run` shows this view.")
+            ]
+        width, wanted = max(1, self.size.width), self.choices.wanted.lower()
+        kept = [line for line in view.output if wanted in line.lower()]
+        rows = [line[start : start + width] for line in kept for start in range(0, len(line) or 1, width)]
+        self.following = self.following or self.top >= len(rows) - self.size.height
+        if self.following:
+            self.top = len(rows)
+        return [Text(row) for row in rows]
+
+    def move(self, by: int) -> None:
+        self.following = False
+        super().move(by)
+
+
+VIEWS: dict[str, type[Pane]] = {
+    each.__name__.lower(): each for each in (Overview, Loaders, Stacks, Kernels, Findings, Output)
+}

@@ -1,0 +1,139 @@
+"""Runs the real command on real jobs, in a folder and a runtime folder of the test's own."""
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+
+JOBS = Path(__file__).parent / "jobs"
+FIXTURES = Path(__file__).parent / "fixtures"
+DDPTOP = [sys.executable, "-m", "ddptop"]
+PATIENCE_S = 180  # no test measures speed, and the machine may be loaded
+
+
+def torchrun(ranks, script, *arguments):
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node", str(ranks)]
+    return [*launcher, str(script), *map(str, arguments)]
+
+
+def python(script, *arguments):
+    return [sys.executable, str(script), *map(str, arguments)]
+
+
+def line_of(script, marker):
+    """The number of the one line that ends in `# marker`."""
+    (number,) = [n for n, line in enumerate(Path(script).read_text().splitlines(), 1) if line.endswith(f"# {marker}")]
+    return number
+
+
+def until(condition, what="a condition", patience_s=PATIENCE_S):
+    """The condition's first true value."""
+    deadline = time.monotonic() + patience_s
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"gave up waiting for {what}"
+        time.sleep(0.1)
+    return value
+
+
+class Sandbox:
+    def __init__(self, folder):
+        self.folder = folder
+        self.runtime = folder / "runtime"
+        self.env = {**os.environ, "DDPTOP_RUNTIME_DIR": str(self.runtime), "OMP_NUM_THREADS": "1"}
+        self._started = []
+
+    def call(self, command, env=None, **options):
+        options = {"stdin": subprocess.DEVNULL, **options} if "input" not in options else options
+        return subprocess.run(
+            list(map(str, command)), cwd=self.folder, env={**self.env, **(env or {})}, capture_output=True,
+            text=True, errors="replace", timeout=PATIENCE_S, check=False, **options,
+        )  # fmt: skip
+
+    def ddptop(self, *arguments, **options):
+        return self.call([*DDPTOP, *arguments], **options)
+
+    def report(self, *targets):
+        done = self.ddptop("report", *targets, "--json")
+        assert done.returncode == 0, done.stderr
+        return json.loads(done.stdout)
+
+    def record(self, command, name="job", exit_code=0, **options):
+        """Run a job to its end under ddptop, and give the report of its recording."""
+        done = self.ddptop("run", "--job", name, "--", *command, **options)
+        assert done.returncode == exit_code, done.stderr
+        assert "the collector failed" not in done.stderr, done.stderr
+        self.last = done
+        return self.report(self.recording(name))
+
+    def recording(self, name="job"):
+        return self.folder / "ddptop-runs" / name
+
+    def spawn(self, command, name="job", env=None):
+        """Start any command in a session of its own. Its output goes to NAME.out and NAME.err."""
+        with open(self.folder / f"{name}.out", "w") as out, open(self.folder / f"{name}.err", "w") as err:
+            process = subprocess.Popen(
+                list(map(str, command)), cwd=self.folder, env={**self.env, **(env or {})},
+                stdin=subprocess.DEVNULL, stdout=out, stderr=err, start_new_session=True,
+            )  # fmt: skip
+        self._started.append(process)
+        return process
+
+    def start(self, command, name="job", options=(), env=None):
+        """Start a job under ddptop, and return `ddptop run`'s process once the job can be attached to."""
+        process = self.spawn([*DDPTOP, "run", "--job", name, *options, "--", *command], name, env)
+        until(
+            lambda: list(self.runtime.glob(f"*.{process.pid}/collector.sock")) or process.poll() is not None,
+            "the collector",
+        )
+        return process
+
+    def report_when(self, condition, target="job", what="the report"):
+        return until(lambda: condition(report := self.report(target)) and report, what)
+
+    def read(self, name):
+        return (self.folder / name).read_text(errors="replace")
+
+    def processes(self):
+        """All that this sandbox started and that still runs, known by the runtime folder in its environment."""
+        found = []
+        for process in psutil.process_iter():
+            with contextlib.suppress(psutil.Error):
+                if process.environ().get("DDPTOP_RUNTIME_DIR") == str(self.runtime) and process.pid != os.getpid():
+                    found.append(process)
+        return found
+
+    def collector(self, name="job"):
+        return until(lambda: self._collectors(name), "a collector")[0]
+
+    def _collectors(self, name):
+        found = []
+        for process in self.processes():
+            with contextlib.suppress(psutil.Error):
+                words = process.cmdline()
+                if words[-2:-1] == ["collect"] and Path(words[-1]).name.startswith(f"{name}."):
+                    found.append(process)
+        return found
+
+    def close(self):
+        while processes := self.processes():
+            for process in processes:
+                with contextlib.suppress(psutil.Error):
+                    process.send_signal(signal.SIGKILL)
+            time.sleep(0.05)
+        for process in self._started:
+            process.kill()
+            process.wait()
+
+
+def warnings_of(report):
+    return [each for each in report["findings"] if each["severity"] != "info"]
+
+
+def finding(report, code):
+    return next((each for each in report["findings"] if each["code"] == code), None)
