@@ -112,7 +112,7 @@ def _parser() -> argparse.ArgumentParser:
     export = command("export", "write a recording as a Perfetto timeline, or as CSV with a row per rank and step")
     export.add_argument("path", metavar="PATH")
     export.add_argument("--format", required=True, choices=("perfetto", "csv"))
-    export.add_argument("-o", "--output", required=True, metavar="FILE", help="a new file, or - for standard output")
+    export.add_argument("-o", "--output", required=True, metavar="FILE", help="a file, or - for standard output")
     _add_attempt(export)
 
     doctor = command("doctor", "say what works on this host, and how to mend the rest")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from ..wire import codes
 from ..wire.samples import RankFacts, RankTick, Span, Sync, Tick
@@ -11,7 +11,7 @@ from . import incidents, readings, spans, waits
 from .groups import Groups
 from .periods import Period, periods
 from .snapshot import STALE_US, Snapshot, take_snapshot
-from .state import Incident, NodeState, RankState, State
+from .state import Incident, Leg, NodeState, RankState, State
 from .syncs import Syncs
 from .tally import Tally, copy_of
 
@@ -25,6 +25,7 @@ _BACKLASH = 0.8
 
 class Model:
     def __init__(self, state: State | None = None, past: Iterable[Incident] = ()) -> None:
+        self.on_span: Callable[[RankState, Span, int, Leg | None], None] | None = None
         self._begin(state or State(), past)
 
     def _begin(self, state: State, past: Iterable[Incident] = ()) -> None:
@@ -95,15 +96,20 @@ class Model:
         leader = state.ranks[min(state.ranks)] if ranks else None
         for end_us, rank, span in timed:
             step_us, before = rank.step_us, rank.steps or rank.batches
-            leg = spans.fold(rank, span, end_us, self._report)
-            if leg is not None:
-                self._syncs.arrive(rank.facts.rank, leg)
+            self._fold_span(rank, span, end_us)
             state.overflows += bool(span.flags & codes.MERGED)
             if rank is leader and not rank.step_us and (count := (rank.steps or rank.batches) - before) > 0:
                 state.step_times_us.append((step_us + sum(span.us)) // count)
             if state.standstill and (span.steps or span.batches or span.sync):
                 self._end_standstill(rank, span)
         del state.step_times_us[:-_STEP_TIMES_KEPT]
+
+    def _fold_span(self, rank: RankState, span: Span, end_us: int) -> None:
+        leg = spans.fold(rank, span, end_us, self._report)
+        if leg is not None:
+            self._syncs.arrive(rank.facts.rank, leg)
+        if self.on_span is not None:
+            self.on_span(rank, span, end_us, leg)
 
     def _cut_off(self, rank: RankState, tick: RankTick) -> list[Span]:
         """The stall that a rank was in when it was killed, which no record of its own closes."""
@@ -125,7 +131,7 @@ class Model:
         now = tick.now
         if now is None and tick.spans and rank.now and sum(sum(span.us) for span in tick.spans) < rank.now.for_us:
             for span in self._cut_off(rank, tick):
-                spans.fold(rank, span, at_us, self._report)
+                self._fold_span(rank, span, at_us)
         if now is None or rank.now is None or now.for_us < rank.now.for_us or tick.spans:
             rank.flight = []
         rank.at_us, rank.now, rank.usage = at_us, now, tick.usage

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 from operator import add
 from typing import NamedTuple
@@ -123,17 +124,20 @@ def _with_phase_in_progress(rank: RankState, tally: Tally, lost_us: list[int], p
 
 
 def _period(tallies: dict[int, Tally], tails: dict[int, tuple[int, int, int]]) -> Period:
-    parts = {number: _parts(tally, tails.get(number, (0, 0, 0))) for number, tally in tallies.items()}
+    parts = {
+        number: parts_of(tally.phases_us, tally.peer_us, tails.get(number, (0, 0, 0)))
+        for number, tally in tallies.items()
+    }
     active = [tally for tally in tallies.values() if tally.steady_us]
     wall_us = max((sum(tally.phases_us) for tally in tallies.values()), default=0)
     steady_us = max((tally.steady_us for tally in active), default=0)
     return Period(tallies, parts, wall_us, steady_us, _costs(active, wall_us))
 
 
-def _parts(tally: Tally, tail_us: tuple[int, int, int]) -> Parts:
+def parts_of(phases_us: Sequence[int], peer_us: int, tail_us: tuple[int, int, int] = (0, 0, 0)) -> Parts:
     """A job that ended well is measured up to its last step: what followed is its tear-down."""
-    host, data, epoch_start, forward, backward, optimizer, blocked, gc, compiling, *moving = tally.phases_us
-    peer = min(tally.peer_us, blocked)
+    host, data, epoch_start, forward, backward, optimizer, blocked, gc, compiling, *moving = phases_us
+    peer = min(peer_us, blocked)
     return Parts(
         compute=forward + backward + optimizer,
         comm=max(0, blocked - peer + sum(moving) - tail_us[0]),

@@ -142,14 +142,19 @@ def _count_progress(rank: RankState, span: Span, total_us: int) -> None:
     rank.step_us = 0
 
 
+def unmatched_wait_us(rank: RankState, span: Span) -> int:
+    """A collective that raised, or never ended, has no match. It may have been seen to wait for someone."""
+    blocked_us = sum(span.us[codes.BLOCKED : codes.BLOCKED + 1])
+    return blocked_us if span.sync is None and rank.waits_for and rank.now and blocked_us >= rank.now.for_us else 0
+
+
 def _end_leg(rank: RankState, span: Span, blocked_us: int, end_us: int) -> Leg | None:
     sync = span.sync
     work = rank.work if any(span.us[codes.DATA : codes.BLOCKED]) else -rank.work
     if sync is None or not sync.group or sync.op in codes.UNMATCHED_OPS:
         if blocked_us:
-            # A collective that raised has no match, but it may have been seen to wait for someone.
-            for_peer = sync is None and rank.waits_for and rank.now and blocked_us >= rank.now.for_us
-            add_blocked(rank, 0 if for_peer else blocked_us, blocked_us if for_peer else 0, work)
+            wait_us = unmatched_wait_us(rank, span)
+            add_blocked(rank, blocked_us - wait_us, wait_us, work)
         return None
     rank.entered[sync.group] = max(sync.seq, rank.entered.get(sync.group, 0))
     total_us, anchor = sum(rank.tally.phases_us), rank.anchor

@@ -48,6 +48,8 @@ class Leg(Struct, omit_defaults=True):
     anchor: tuple[int, int, int] | None = None  # a collective left together, and the time from it to here
     work: int = 0  # the rank's `work` count, negated if this span held none
     extra: bool = False
+    wait_us: int | None = None  # of the time blocked, once that is settled
+    culprit: int | None = None
 
 
 class Seen(Struct, omit_defaults=True):

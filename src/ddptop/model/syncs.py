@@ -62,6 +62,7 @@ class Syncs:
         for number, leg in legs.items():
             rank, wait_us = ranks[number], waits_us[number]
             add_blocked(rank, leg.blocked_us - wait_us, wait_us, leg.work)
+            leg.wait_us, leg.culprit = wait_us, culprit
             rank.held_up = (sync.group, culprit, wait_us)
             # With ranks unseen, the shortest block may itself have been a wait for one of them.
             if steady and whole and len(legs) > 1:

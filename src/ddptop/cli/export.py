@@ -1,0 +1,61 @@
+"""`ddptop export`."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import os
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TextIO
+
+from ..model.unroll import unroll
+from ..present.perfetto import write_perfetto
+from ..present.steps_csv import write_csv
+from ..timeline.cursor import Cursor
+from ..wire.errors import UserError
+from .targets import open_archive
+
+
+def run(options: argparse.Namespace) -> int:
+    source, target = Path(options.path).resolve(), Path(options.output).resolve()
+    if target.exists() and (target == source or source in target.parents):
+        raise UserError(f"{options.output} is part of what is being exported. Choose another file with -o.")
+    archive = open_archive([options.path], options.attempt)
+    cursor = Cursor(archive)
+    cursor.seek_end()
+    final = cursor.snapshot()
+    cursor = Cursor(archive)
+    if archive.whole_from_us():
+        cursor.seek(archive.whole_from_us())
+    write = write_csv if options.format == "csv" else write_perfetto
+    try:
+        with _opened(options.output) as out:
+            write(out, final, unroll(cursor.model, archive.ticks(cursor.at_us)))
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise UserError(f"cannot write {options.output}: {error.strerror}. Choose another file with -o.") from error
+    for notice in archive.notices:
+        print(f"ddptop: {notice}", file=sys.stderr)
+    return 0
+
+
+@contextlib.contextmanager
+def _opened(name: str) -> Iterator[TextIO]:
+    """A file that is there already is replaced only by a whole new one."""
+    if name == "-":
+        yield sys.stdout
+        return
+    in_place = os.path.exists(name) and (os.path.islink(name) or not os.path.isfile(name))
+    draft = name if in_place else f"{name}.{os.getpid()}.new"
+    try:
+        with open(draft, "w", encoding="utf-8", newline="") as file:
+            yield file
+        if not in_place:
+            os.replace(draft, name)
+    finally:
+        if not in_place:
+            with contextlib.suppress(OSError):
+                os.unlink(draft)
