@@ -35,15 +35,20 @@ _SIGNS: tuple[tuple[int, str, tuple[str, ...]], ...] = (
 )
 
 
+def bare(function: str) -> str:
+    """From Python 3.11 on, py-spy gives a method's name with its class."""
+    return function.rpartition(".")[2]
+
+
 def phase_of(frames: Sequence[RawFrame]) -> int:
     for phase, path, functions in _SIGNS:
-        if any(path in file and (not functions or name in functions) for file, _, name in frames):
+        if any(path in file and (not functions or bare(name) in functions) for file, _, name in frames):
             return phase
     return codes.HOST
 
 
 def is_fetching(frames: Iterable[RawFrame]) -> bool:
-    return any(name == "fetch" and file.endswith("/_utils/fetch.py") for file, _, name in frames)
+    return any(bare(name) == "fetch" and file.endswith("/_utils/fetch.py") for file, _, name in frames)
 
 
 class Sources:

@@ -14,7 +14,7 @@ from typing import TypeVar
 import msgspec
 
 from . import procfs
-from .frames import RawFrame
+from .frames import RawFrame, bare
 
 T = TypeVar("T")
 RATE_HZ = 25
@@ -69,7 +69,7 @@ def dump(pid: int) -> list[RawFrame]:
         raise SpyFailed("no Python thread")
     main = max(stacks, key=_importance)
     if main[0][2] == "_engine_run_backward":  # on CUDA, backward's Python code runs on autograd's thread
-        return next((stack for stack in stacks if stack[-1][2] == "apply"), []) + main
+        return next((stack for stack in stacks if bare(stack[-1][2]) == "apply"), []) + main
     return main
 
 
@@ -89,7 +89,7 @@ def record(pid: int, seconds: int, folder: str) -> list[list[RawFrame]]:
 
 def _importance(stack: Sequence[RawFrame]) -> int:
     """py-spy lists threads in no fixed order, and cannot always name them."""
-    names = {name for _, _, name in stack}
+    names = {bare(name) for _, _, name in stack}
     if "_worker_loop" in names and "_feed" not in names and any("/data" in file for file, _, _ in stack):
         return 3
     if stack[-1][2] in ("<module>", "_run_module_as_main"):
