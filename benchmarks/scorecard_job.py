@@ -275,9 +275,7 @@ class Trainer:
             rank.note_hang()
             os.kill(os.getpid(), signal.SIGSTOP)
         elif self.case.checkpoint and rank.index == 0 and step == 150:
-            torch.save(
-                {"model": self.model.state_dict(), "average": torch.ones(25_000_000)}, rank.folder / "ckpt"
-            )
+            torch.save({"model": self.model.state_dict(), "average": torch.ones(25_000_000)}, rank.folder / "ckpt")
 
     def is_last(self, step: int) -> bool:
         """Rank 0 names the step after its own, which no rank can finish without it. No collective is used."""
@@ -319,9 +317,7 @@ def main() -> None:
     else:
         if case.launcher == "fork":
             torch.optim.SGD([torch.zeros(1)], lr=1)  # the first optimizer imports for seconds: do it once
-        ranks = mp.start_processes(
-            run_rank, (case, folder), nprocs=case.ranks, join=False, start_method=case.launcher
-        )
+        ranks = mp.start_processes(run_rank, (case, folder), nprocs=case.ranks, join=False, start_method=case.launcher)
         signal.signal(signal.SIGTERM, end_descendants)
         while not ranks.join():
             pass

@@ -83,10 +83,7 @@ def main() -> None:
         spread = f"{min(walls):.2f}-{max(walls):.2f}"
         print(f"{name:14} {results[-1].wall_s:9.2f} {spread:>13} {results[-1].peak_mib:9.0f}")
     ours, theirs = results
-    print(
-        f"{theirs.wall_s / ours.wall_s:.1f} times as fast, "
-        f"in {ours.peak_mib / theirs.peak_mib:.0%} of the memory"
-    )
+    print(f"{theirs.wall_s / ours.wall_s:.1f} times as fast, in {ours.peak_mib / theirs.peak_mib:.0%} of the memory")
 
 
 if __name__ == "__main__":

@@ -21,9 +21,7 @@ def small_cnn() -> nn.Module:
 
 
 def _block(channels_in: int, channels_out: int) -> nn.Module:
-    return nn.Sequential(
-        nn.Conv2d(channels_in, channels_out, 3, padding=1), nn.BatchNorm2d(channels_out), nn.ReLU()
-    )
+    return nn.Sequential(nn.Conv2d(channels_in, channels_out, 3, padding=1), nn.BatchNorm2d(channels_out), nn.ReLU())
 
 
 class Offloaded(nn.Module):

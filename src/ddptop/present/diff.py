@@ -148,7 +148,8 @@ def _lines(diff: dict[str, Any]) -> Iterator[str]:
     }[diff["verdict"]]
     yield ""
     for label, run in (("Before", before), ("After", after)):
-        yield f"{label + ':':<8}{run['id']}, {run['state']}, {run['steps']:,} steps, world size {units.number(run['world_size'])}"
+        size = units.number(run["world_size"])
+        yield f"{label + ':':<8}{run['id']}, {run['state']}, {run['steps']:,} steps, world size {size}"
     if (before["world_size"], before["clock"]) != (after["world_size"], after["clock"]):
         yield "The runs differ in world size or clock, so their steps may not be alike."
     yield ""
