@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import psutil
 
@@ -24,15 +25,9 @@ class HostMeter:
         self._memory_limits = list(_memory_limits(pid))
         self._last: tuple[float, float, float] | None = None
 
-    def reading(self) -> HostReading:
+    def reading(self, rank_pids: Iterable[int]) -> HostReading:
         cores = min(len(self._cpus), self._quota[0]) if self._quota else len(self._cpus)
-        try:
-            shm = os.statvfs("/dev/shm")
-            total_mb = shm.f_blocks * shm.f_frsize >> 20
-            shm_mb: tuple[int | None, int | None] = (total_mb - (shm.f_bavail * shm.f_frsize >> 20), total_mb)
-        except OSError:
-            shm_mb = (None, None)
-        return HostReading(cores, self._free_cores(), self._free_bytes() >> 20, *shm_mb)
+        return HostReading(cores, self._free_cores(), self._free_bytes() >> 20, *_fullest_shm_mb(rank_pids))
 
     def _free_cores(self) -> float | None:
         idle_ticks = 0
@@ -62,6 +57,17 @@ class HostMeter:
             cached = sum(stats.get(b"total_" + key, stats.get(key, 0)) for key in (b"inactive_file", b"active_file"))
             free = min(free, limit - _number(f"{folder}/{usage_file}") + cached)
         return max(0, free)
+
+
+def _fullest_shm_mb(pids: Iterable[int]) -> tuple[int | None, int | None]:
+    """Used and total, as the ranks see it: a container that the command started has a /dev/shm of its own."""
+    sizes = []
+    for pid in pids:
+        with contextlib.suppress(OSError):
+            shm = os.statvfs(f"/proc/{pid}/root/dev/shm")
+            if total_mb := shm.f_blocks * shm.f_frsize >> 20:
+                sizes.append((total_mb - (shm.f_bavail * shm.f_frsize >> 20), total_mb))
+    return max(sizes, key=lambda size: size[0] / size[1]) if sizes else (None, None)
 
 
 def _folders(pid: int, controller: str) -> Iterator[str]:

@@ -59,7 +59,7 @@ class Node:
         full = self._ticks % _FACTS_EVERY == 0 or self._ticks == 1 or end is not None
         tick = Tick(self._node, self._epoch_us + time.monotonic_ns() // 1000, self.roster.attempt, end=end)
         tick.job = self._facts if full else None
-        tick.host = self._host.reading()
+        tick.host = self._host.reading(rank.pid for rank in self.roster.ranks.values())
         self._add_ranks(tick, full, detailed or self._ticks % _WORKERS_EVERY == 0)
         self._add_stacks(tick)
         notices = {
