@@ -11,6 +11,8 @@ from ..wire.samples import GpuFacts, GpuProcess, GpuReading
 from ..wire.text import printable
 from . import procfs
 
+_MPS_SERVER = "nvidia-cuda-mps"  # runs the job's own kernels
+
 
 @dataclass
 class GpuSample:
@@ -32,8 +34,11 @@ class Nvml:
         return GpuSample([facts for _, facts in self._devices], self._name_foreign(readings), self._problem)
 
     def _discover(self) -> list[tuple[Any, GpuFacts]]:
-        import pynvml
-
+        try:
+            import pynvml
+        except ImportError:
+            self._problem = "No GPU readings: NVML's binding is missing. `pip install nvidia-ml-py` adds it."
+            return []
         self._api = pynvml
         try:
             pynvml.nvmlInit()
@@ -62,8 +67,8 @@ class Nvml:
     def _ask(self, facts: GpuFacts, name: str, call: Callable[..., Any], *args: object) -> Any:
         try:
             value = call(*args)
-        except self._api.NVMLError as error:
-            facts.unknown = {**facts.unknown, name: str(error)}
+        except (self._api.NVMLError, UnicodeDecodeError) as error:  # some WSL drivers garble names
+            facts.unknown = {**facts.unknown, name: printable(str(error))}
             return None
         if name in facts.unknown:
             facts.unknown = {key: why for key, why in facts.unknown.items() if key != name}
@@ -72,7 +77,7 @@ class Nvml:
     def _reading(self, handle: Any, facts: GpuFacts) -> GpuReading:
         api = self._api
         rates = self._ask(facts, "utilisation", api.nvmlDeviceGetUtilizationRates, handle)
-        memory = self._ask(facts, "memory", api.nvmlDeviceGetMemoryInfo, handle)
+        memory = self._ask(facts, "memory", self._memory, handle)
         if memory is not None and not memory.total:  # unified memory
             memory = None
         facts.memory_mb = None if memory is None else memory.total >> 20
@@ -83,17 +88,39 @@ class Nvml:
             None if rates is None else rates.gpu,
             None if memory is None else memory.used >> 20,
             _watts(self._ask(facts, "power", api.nvmlDeviceGetPowerUsage, handle)),
-            self._ask(facts, "temperature", api.nvmlDeviceGetTemperature, handle, api.NVML_TEMPERATURE_GPU),
+            self._ask(facts, "temperature", self._temperature, handle),
             self._ask(facts, "clock", api.nvmlDeviceGetClockInfo, handle, api.NVML_CLOCK_SM),
             self._ask(facts, "slowdown reasons", self._reasons, handle),
             tuple(GpuProcess(each.pid, each.usedGpuMemory and each.usedGpuMemory >> 20) for each in processes),
         )
 
+    def _memory(self, handle: Any) -> Any:
+        """The first version counts what the driver reserves as used, which nvidia-smi does not."""
+        api = self._api
+        return self._either(
+            lambda: api.nvmlDeviceGetMemoryInfo(handle, api.nvmlMemory_v2), lambda: api.nvmlDeviceGetMemoryInfo(handle)
+        )
+
+    def _temperature(self, handle: Any) -> Any:
+        api = self._api
+        return self._either(
+            lambda: api.nvmlDeviceGetTemperatureV(handle, api.NVML_TEMPERATURE_GPU),
+            lambda: api.nvmlDeviceGetTemperature(handle, api.NVML_TEMPERATURE_GPU),
+        )
+
     def _reasons(self, handle: Any) -> Any:
+        api = self._api
+        return self._either(
+            lambda: api.nvmlDeviceGetCurrentClocksEventReasons(handle),
+            lambda: api.nvmlDeviceGetCurrentClocksThrottleReasons(handle),
+        )
+
+    def _either(self, newer: Callable[[], Any], older: Callable[[], Any]) -> Any:
+        """The driver or the binding may be too old for the newer call."""
         try:
-            return self._api.nvmlDeviceGetCurrentClocksEventReasons(handle)
-        except (self._api.NVMLError, AttributeError):  # its older name, in an older driver or binding
-            return self._api.nvmlDeviceGetCurrentClocksThrottleReasons(handle)
+            return newer()
+        except (self._api.NVMLError, AttributeError, TypeError):
+            return older()
 
     def _name_foreign(self, readings: list[GpuReading]) -> list[GpuReading]:
         """NVML gives the host's pids. Only if one of the job's is among them do the others mean anything."""
@@ -102,6 +129,7 @@ class Nvml:
         if not ours:
             return readings
         names = {pid: printable(os.fsdecode(procfs.read(f"/proc/{pid}/comm")).strip()) for pid in pids - ours}
+        names = {pid: name for pid, name in names.items() if not name.startswith(_MPS_SERVER)}
         return [
             reading._replace(
                 processes=tuple(each._replace(foreign=names.get(each.pid) or None) for each in reading.processes)

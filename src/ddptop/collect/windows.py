@@ -22,6 +22,9 @@ from .probed import ProbedRank, WindowOutcome
 from .protocol import Update
 
 MAX_STEPS = 100
+_LEAD_S = 1.0
+_HOST_LEAD_STEPS = 2
+_OPEN_S = 15
 _PATIENCE_S = 60
 _READ_LIMIT_S = 300
 _CUPTI_WARNING = "On CUDA the profiler attaches CUPTI, which can leave the job 10 to 20% slower until it is restarted."
@@ -55,18 +58,29 @@ class Windows:
             answer(Update(answer=f"No window: {refusal}", failed=True, final=True))
             return
         step_s = max(rank.usual_step_s or 1 for rank in chosen.values())
+        on_cuda = any(rank.facts.clock == "cuda" for rank in chosen.values())
         # Far enough ahead that every rank hears of it in time, and so records the same steps.
-        first = max(rank.steps or rank.batches for rank in chosen.values()) + 2 + int(0.4 / max(step_s, 1e-4))
+        # On CUDA the counts are the device's, and the host, which opens the window, is further on.
+        lead = 2 + int(_LEAD_S / max(step_s, 1e-4)) + _HOST_LEAD_STEPS * on_cuda
+        first = max(rank.steps or rank.batches for rank in chosen.values()) + lead
         # The rank exports to a local folder: the recording's disk may be full or stalled.
-        scratch = tempfile.mkdtemp(prefix="ddptop-window-")
-        deadline = time.monotonic() + _PATIENCE_S + 5 * step_s * (steps + 2)
+        try:
+            scratch = tempfile.mkdtemp(prefix="ddptop-window-")
+        except OSError as error:
+            text = f"No window: no temporary folder for its trace ({error.strerror}). Free some space there."
+            answer(Update(answer=text, failed=True, final=True))
+            return
+        limit_s = _OPEN_S + 3 * step_s * steps
+        deadline = time.monotonic() + _PATIENCE_S + limit_s + 2 * step_s * lead
         self._open = window = _Window(time.monotonic_ns(), answer, scratch, deadline, chosen)
         for number, rank in chosen.items():
-            rank.tell("profile", id=window.id, first=first, steps=steps, path=f"{scratch}/{number}.json")
+            rank.tell(
+                "profile", id=window.id, first=first, steps=steps, limit_s=limit_s, path=f"{scratch}/{number}.json"
+            )
         warning = ""
-        if not self.notice and any(rank.facts.clock == "cuda" for rank in chosen.values()):
+        if on_cuda and not self.notice:
             warning = self.notice = _CUPTI_WARNING
-        answer(Update(answer=f"Recording {steps} steps from step {first:,}. {warning}".strip()))
+        answer(Update(answer=f"Recording {steps} step{'s' * (steps != 1)} from step {first:,}. {warning}".strip()))
 
     def take(self) -> list[Profile]:
         window = self._open
@@ -109,12 +123,7 @@ class Windows:
         return profiles
 
     def _refusal(
-        self,
-        ranks: dict[int, ProbedRank],
-        chosen: dict[int, ProbedRank],
-        wanted: list[int],
-        steps: int,
-        hung: bool,
+        self, ranks: dict[int, ProbedRank], chosen: dict[int, ProbedRank], wanted: list[int], steps: int, hung: bool
     ) -> str:
         if hung:
             return "the job is hung, and stopping a profiler waits for the GPU. Its stacks are the evidence now."
@@ -136,22 +145,16 @@ class Windows:
     def _read(self, window: _Window, number: int, outcome: WindowOutcome) -> Future[tuple[Profile, str]]:
         name = f"{file_stem(self._job.node)}.rank{number}.step{outcome.first}.{window.id % 65536:04x}.json.gz"
         kept = os.path.join(self._job.recording or window.scratch, TRACES, name)
-        command = [
-            sys.executable,
-            "-m",
-            "ddptop",
-            "digest",
-            f"{window.scratch}/{number}.json",
-            str(number),
-            kept,
-        ]
+        command = [sys.executable, "-m", "ddptop", "digest", f"{window.scratch}/{number}.json", str(number), kept]
 
         def read() -> tuple[Profile, str]:
             done = subprocess.run(command, capture_output=True, timeout=_READ_LIMIT_S, check=False)
             complaint = printable(done.stderr.decode(errors="replace").strip()[-300:])
             if done.returncode:
                 raise Damaged(complaint)
-            return unpack(done.stdout, Profile), f"Rank {number}: {outcome.steps} steps, {complaint or printable(kept)}"
+            where = complaint or (printable(kept) if self._job.recording else "not kept, as the job has no recording")
+            steps = f"{outcome.steps} step{'s' * (outcome.steps != 1)} from step {outcome.first:,}"
+            return unpack(done.stdout, Profile), f"Rank {number}: {steps}, {where}"
 
         return in_thread(read)
 

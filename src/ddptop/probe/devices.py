@@ -3,27 +3,31 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import itertools
+import time
+from collections.abc import Iterable
 from threading import get_ident
 from typing import Any
 
 import torch
 
 from ..wire.codes import FORWARD, GATHER, REPLICATE, SCATTER
-from .cuda_clock import Capture, CudaClock
+from . import graphs
+from .cuda_clock import CudaClock, capturing
 from .guard import guarded, wrap
 from .private import Target
 from .rank import rank
 
+_LAST_MARKS_S = 1.0
+
 _forwards = itertools.count(1)
-_adopted: list[Any] = []
+_adopted: list[Any] = []  # the clock's device first
 
 
 def install() -> None:
     rank.resets.append(_adopted.clear)
-    graph = "CUDAGraph.capture"
-    wrap("the CUDA clock", Target("torch.cuda", f"{graph}_begin"), _begin_capture, _check_capture_began)
-    wrap("the CUDA clock", Target("torch.cuda", f"{graph}_end"), lambda args, kwargs: True, _end_capture)
+    graphs.install()
     for method, phase in (("scatter", SCATTER), ("replicate", REPLICATE), ("gather", GATHER)):
         wrap(
             "timing DataParallel",
@@ -37,65 +41,67 @@ def install() -> None:
 def observe_model(model: Any) -> None:
     clock = rank.clock
     if isinstance(clock, CudaClock):
+        clock.thread = get_ident()
         clock.follow_stream()
     elif not _adopted and torch.cuda.is_initialized():
         count = next(_forwards)
         if not count & (count - 1):  # ever more rarely, for a job whose model stays on the CPU
-            _adopt(next(model.parameters(), None))
+            _adopt(model.parameters())
 
 
 def observe_loss(outputs: Any) -> None:
-    if not _adopted and outputs:
-        _adopt(outputs[0])
+    if not _adopted and outputs and torch.cuda.is_initialized():
+        _adopt(outputs[:1])
 
 
-def _adopt(tensor: Any) -> None:
-    if getattr(tensor, "is_cuda", False) and torch.cuda.is_initialized() and not Capture.depth:
-        _adopted.append(tensor.device)
+def on_own_device() -> contextlib.AbstractContextManager[object]:
+    """For calls that act on the current device. That is GPU 0 in a new thread, and in a job that never sets it."""
+    return torch.cuda.device(_adopted[0]) if _adopted else contextlib.nullcontext()
+
+
+def _adopt(tensors: Iterable[Any]) -> None:
+    found = dict.fromkeys(tensor.device for tensor in tensors if getattr(tensor, "is_cuda", False))
+    if found and not capturing():
+        _adopted.extend(found)
         _start_clock()
 
 
 def _start_cuda_clock() -> None:
     rank.clock = CudaClock(rank.ledger, _adopted[0], get_ident())
-    _name_gpus()
+    _name_gpus(rank.clock)
 
 
 _start_clock = guarded("the CUDA clock", _start_cuda_clock)
 
 
-def _name_gpus() -> None:
+def _name_gpus(clock: CudaClock) -> None:
     """By UUID, as CUDA and NVML number devices differently. Reading properties makes no context."""
+    clock.devices = list(_adopted)
     uuids = [getattr(torch.cuda.get_device_properties(device), "uuid", None) for device in _adopted]
     rank.facts["gpus"] = [f"GPU-{uuid}" for uuid in uuids if uuid is not None]
     rank.publish()
 
 
 def _enter_data_parallel(module: Any, phase: int) -> bool | None:
-    if rank.phase != FORWARD or get_ident() != rank.thread:
+    """With one GPU, its scatter is only the copy to the device that any job makes."""
+    if rank.phase != FORWARD or get_ident() != rank.thread or len(module.device_ids) < 2:
         return None
-    if isinstance(rank.clock, CudaClock) and len(_adopted) < len(module.device_ids):
-        others = [torch.device("cuda", index) for index in module.device_ids if index != _adopted[0].index]
-        _adopted[1:] = rank.clock.devices[1:] = others
-        _name_gpus()
+    if phase == SCATTER and isinstance(rank.clock, CudaClock):
+        known = {device.index for device in _adopted}
+        if others := [torch.device("cuda", index) for index in module.device_ids if index not in known]:
+            _adopted.extend(others)
+            _name_gpus(rank.clock)
     rank.switch(phase)
     return True
 
 
-def _begin_capture(args: object, kwargs: object) -> bool:
-    Capture.depth += 1
-    return True
-
-
-def _check_capture_began(token: bool, result: object) -> None:
-    if result is not None:  # it raised
-        _end_capture(token, result)
-
-
-def _end_capture(token: bool, result: object) -> None:
-    Capture.depth = max(0, Capture.depth - 1)
-
-
 def _read_last_marks() -> None:
-    if isinstance(rank.clock, CudaClock) and get_ident() == rank.thread:
-        rank.clock.read()
-        rank.switch(rank.phase)
+    """The job is over, so its last steps may have a moment to finish. A stuck device gets no longer."""
+    clock = rank.clock
+    if isinstance(clock, CudaClock) and get_ident() == rank.thread:
+        deadline = time.monotonic() + _LAST_MARKS_S
+        with on_own_device():
+            rank.switch(rank.phase)
+            while not clock.read() and time.monotonic() < deadline:
+                time.sleep(0.005)
+            rank.switch(rank.phase)

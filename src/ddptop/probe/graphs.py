@@ -1,0 +1,60 @@
+"""Hooks on CUDA graphs. The probe is silent during a capture, and a replay runs none of its other hooks."""
+
+from __future__ import annotations
+
+import weakref
+from threading import get_ident
+from typing import Any
+
+from ..wire.codes import FORWARD, HOST
+from .cuda_clock import Capture, CudaClock
+from .guard import RAISED, wrap
+from .private import Target
+from .rank import NO_SYNC, rank
+
+Args = tuple[Any, ...]
+
+_steps_before: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()  # of graphs being captured
+_steps_held: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+
+
+def install() -> None:
+    feature = "the CUDA clock"
+    wrap(feature, Target("torch.cuda", "CUDAGraph.capture_begin"), _begin_capture, _check_capture_began)
+    wrap(feature, Target("torch.cuda", "CUDAGraph.capture_end"), lambda args, kwargs: args[0], _end_capture)
+    wrap("timing CUDA graphs", Target("torch.cuda", "CUDAGraph.replay"), _enter_replay, _leave_replay)
+
+
+def _begin_capture(args: Args, kwargs: object) -> Any:
+    Capture.depth += 1
+    _steps_before[args[0]] = rank.steps
+    return args[0]
+
+
+def _check_capture_began(graph: Any, result: object) -> None:
+    if result is RAISED:
+        _end_capture(graph, result)
+
+
+def _end_capture(graph: Any, result: object) -> None:
+    Capture.depth = max(0, Capture.depth - 1)
+    before = _steps_before.pop(graph, rank.steps)
+    _steps_held[graph], rank.steps = rank.steps - before, before  # a captured step runs only when replayed
+
+
+def _enter_replay(args: Args, kwargs: object) -> int | None:
+    """Outside any module call, a graph is the model, or the whole step."""
+    if rank.phase != HOST or get_ident() != rank.thread or not isinstance(rank.clock, CudaClock):
+        return None
+    if rank.between_steps is not None:
+        rank.between_steps()
+    rank.clock.follow_stream()
+    rank.switch(FORWARD)
+    return _steps_held.get(args[0], 0)
+
+
+def _leave_replay(steps: int, result: object) -> None:
+    rank.steps += steps
+    if not rank.steps and not rank.facts["loaders"]:
+        rank.batches += 1
+    rank.switch(HOST, NO_SYNC)
