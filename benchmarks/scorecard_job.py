@@ -82,8 +82,7 @@ class Samples(Dataset):
             time.sleep(case.size)  # line: read
         elif rank.has("too-few-workers", "cpu-starved"):
             done = time.thread_time() + case.size
-            while time.thread_time() < done:
-                sum(range(50_000))  # line: decode
+            any(sum(range(50_000)) and time.thread_time() > done for _ in itertools.count())  # line: decode
 
         worker = get_worker_info()
         due = batch == case.every if case.once else batch % case.every == 0

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ..model import causes
 from ..model.snapshot import Loader, Rank, Snapshot
@@ -20,6 +20,8 @@ _SLOW_FACTOR = 4
 _SLOW_FLOOR_US = 30_000
 _FREE_CORE = 0.5
 
+_Member = tuple[Rank, Loader, LoaderTally]
+
 
 @dataclass(frozen=True)
 class _Starved:
@@ -27,14 +29,17 @@ class _Starved:
 
     snapshot: Snapshot
     cost: Slowdown
-    members: list[tuple[Rank, Loader, LoaderTally]]  # the longest wait first
+    members: list[_Member]  # the longest wait first
 
     def total(self, field: str) -> int:
         return sum(getattr(tally, field) for _, _, tally in self.members)
 
     @property
     def fetches(self) -> Counter[int]:
-        return sum((Counter(tally.fetches) for _, _, tally in self.members), Counter())
+        fetches: Counter[int] = Counter()
+        for _, _, tally in self.members:
+            fetches.update(tally.fetches)
+        return fetches
 
     @property
     def usual_fetch_us(self) -> float | None:
@@ -74,7 +79,7 @@ def check(snapshot: Snapshot) -> Iterator[Finding]:
     cost = slowdown.measure(snapshot, causes.INPUT)
     if cost.level < slowdown.INFO:
         return
-    by_site: defaultdict[object, list[tuple[Rank, Loader, LoaderTally]]] = defaultdict(list)
+    by_site: defaultdict[object, list[_Member]] = defaultdict(list)
     for number, tally in cost.period.tallies.items():
         rank = snapshot.ranks[number]
         for loader in rank.loaders if tally.lost_us[causes.INPUT] else ():
@@ -86,9 +91,16 @@ def check(snapshot: Snapshot) -> Iterator[Finding]:
     for members in by_site.values():
         portion = sum(waits.wait_us for _, _, waits in members) / all_us
         members.sort(key=lambda member: -member[2].wait_us)
-        culprits = [member for member in members if 3 * member[2].wait_us >= members[0][2].wait_us]
+        culprits = [member for member in members if _shares_the_blame(cost, member, members[0])]
         if cost.level * portion >= slowdown.INFO:
             yield _finding(_Starved(snapshot, cost.scaled(portion), culprits), portion)
+
+
+def _shares_the_blame(cost: Slowdown, member: _Member, worst: _Member) -> bool:
+    """A shorter wait counts only if it holds other ranks up, and does not merely overlap the worst one."""
+    share = member[2].wait_us / worst[2].wait_us
+    caused_us, worst_caused_us = (cost.period.tallies[each[0].number].caused_us for each in (member, worst))
+    return share >= 2 / 3 or (share >= 1 / 3 and 3 * caused_us >= worst_caused_us)
 
 
 def _finding(starved: _Starved, portion: float) -> Finding:
@@ -135,14 +147,8 @@ def _cause(starved: _Starved) -> str | None:
         return "worker-restart"
     if usual_us is None or not loader.facts.num_workers:
         return None
-    slow_from_us = max(_SLOW_FACTOR * usual_us, _SLOW_FLOOR_US)
-    slow_us = sum(bucket_us(bucket) * n for bucket, n in starved.fetches.items() if bucket_us(bucket) > slow_from_us)
-    running_us = [
-        (each.owing.for_ms or 0) * 1000
-        for each in starved.stalled_now()
-        if each.owing and each.owing.state == codes.FETCHING
-    ]
-    if slow_us + sum(us for us in running_us if us > slow_from_us) >= 0.6 * wait_us:
+    # Each rank is measured against itself: one whose every fetch is slow has no slow samples.
+    if sum(_slow_fetches_us(replace(starved, members=[each])) for each in starved.members) >= 0.6 * wait_us:
         return "slow-samples"
     if fetch_us < 0.6 * wait_us:
         return None  # the workers were idle for much of the wait
@@ -156,6 +162,18 @@ def _cause(starved: _Starved) -> str | None:
     if starved.free_cores is None:
         return None
     return "too-few-workers" if starved.free_cores >= _FREE_CORE else "cpu-starved"
+
+
+def _slow_fetches_us(starved: _Starved) -> float:
+    """The time in fetches that took far longer than most, one still in progress included."""
+    lengths_us = [(bucket_us(bucket), count) for bucket, count in starved.fetches.items()]
+    lengths_us += [
+        ((each.owing.for_ms or 0) * 1000, 1)
+        for each in starved.stalled_now()
+        if each.owing and each.owing.state == codes.FETCHING
+    ]
+    slow_from_us = max(_SLOW_FACTOR * (starved.usual_fetch_us or math.inf), _SLOW_FLOOR_US)
+    return sum(us * count for us, count in lengths_us if us > slow_from_us)
 
 
 def _late_workers(starved: _Starved) -> list[int]:
