@@ -16,8 +16,9 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, NoReturn
 
 from ..launch.signals import die_like
-from ..launch.start import Started, start
+from ..launch.start import Started, become, start
 from ..wire.errors import UserError
+from ..wire.runtime import NoRuntimeFolder
 from ..wire.text import printable
 from .terminal import is_interactive
 
@@ -34,7 +35,11 @@ def run(options: argparse.Namespace) -> NoReturn:
 
 def launch(command: list[str], options: argparse.Namespace) -> NoReturn:
     with_tui = not options.no_tui and is_interactive()
-    started = start(command, options.job, options.out, with_tui, options.max_size, options.profile_every)
+    try:
+        started = start(command, options.job, options.out, with_tui, options.max_size, options.profile_every)
+    except NoRuntimeFolder as error:  # the node's fault, not the user's, and the job may have queued for days
+        print(f"ddptop: {printable(str(error))} The job runs without ddptop.", file=sys.stderr, flush=True)
+        become(command)
     watcher = _Watcher(started)
     thread = threading.Thread(target=_contained, args=(watcher.watch,), daemon=True)
     thread.start()

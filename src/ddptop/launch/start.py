@@ -5,10 +5,12 @@ from __future__ import annotations
 import errno
 import os
 import shutil
+import signal
 import subprocess
 import sys
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NoReturn
 
 from ..collect import jobs, procfs
 from ..recording.folder import claim
@@ -69,6 +71,13 @@ def start(
         mask_command(command), identity.aliases, "probe", str(recording), attempt, max_bytes, profile_every_s,
     )  # fmt: skip
     return Started(job, process, relay, log)
+
+
+def become(command: list[str]) -> NoReturn:
+    """Replace this process with the bare command."""
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and that would be inherited
+        signal.signal(number, signal.SIG_DFL)
+    os.execve("/bin/sh", ["sh", "-c", 'exec "$@"', "sh", *command], environment.as_received())
 
 
 def _spawn(command: list[str], variables: dict[str, str], log: Log | None) -> subprocess.Popen[bytes]:

@@ -17,6 +17,8 @@ LOCK_FILE = "collector.lock"
 LOG_FILE = "collector.log"
 SOCKET_FILE = "collector.sock"
 ASK_SUFFIX = ".ask"  # a FIFO on which a process takes the collector's requests
+_LEAST_BYTES = 1 << 20
+_AMPLE_BYTES = 1 << 29
 
 
 def candidates() -> list[str]:
@@ -35,13 +37,21 @@ def is_private(folder: str) -> bool:
     return stat.S_ISDIR(info.st_mode) and info.st_uid == os.getuid() and not info.st_mode & 0o022
 
 
+class NoRuntimeFolder(UserError):
+    pass
+
+
 def make_job_folder(name: str) -> str:
     reasons = []
-    for base in candidates():
+    # DataLoader workers need /dev/shm, so where it is small, as in a container, the rings go elsewhere.
+    for base in sorted(candidates(), key=lambda base: _free_bytes(os.path.dirname(base)) < _AMPLE_BYTES):
         try:
             os.makedirs(base, 0o700, exist_ok=True)
             if not is_private(base):
                 reasons.append(f"{base} is a link, or another user can write to it")
+                continue
+            if _free_bytes(base) < _LEAST_BYTES:
+                reasons.append(f"{base} is full")
                 continue
             folder = os.path.join(base, name)
             os.mkdir(folder, 0o700)
@@ -49,10 +59,18 @@ def make_job_folder(name: str) -> str:
             reasons.append(f"{base}: {error.strerror}")
         else:
             return folder
-    raise UserError(
+    raise NoRuntimeFolder(
         f"no usable runtime folder ({'; '.join(reasons)}). "
         "Set DDPTOP_RUNTIME_DIR to a folder of your own on a local disk."
     )
+
+
+def _free_bytes(folder: str) -> int:
+    try:
+        info = os.statvfs(folder)
+    except OSError:
+        return 0
+    return info.f_bavail * info.f_frsize if info.f_blocks else _AMPLE_BYTES  # a tmpfs with no limit has no blocks
 
 
 def job_folders() -> list[str]:
