@@ -95,17 +95,34 @@ def test_time_between_windows_is_not_idle(tmp_path, one_file):
     assert sum(phase_totals(ticks, 0)) == 2000
 
 
-def test_a_long_stall_inside_forward_is_not_compute(tmp_path):
+@pytest.mark.parametrize(
+    ("in_operator_us", "launched", "host_us", "stalled_us", "unrecorded_us"),
+    [(120, None, 80_000, 0, 0), (90_000, None, 0, 80_000, 0), (120, 115, 0, 0, 80_000)],
+    ids=["the host pauses", "an operator stalls", "launched work waits"],
+)
+def test_a_long_gap_is_a_pause_only_if_the_host_made_it(
+    tmp_path, in_operator_us, launched, host_us, stalled_us, unrecorded_us
+):
     events = [
-        host("aten::conv2d", 0, 90_000),
+        note("DistributedDataParallel.forward", 0, 90_000),
+        host("aten::conv2d", 0, in_operator_us),
         *kernel("a", 0, 10),
         *kernel("b", 110, 10),
-        *kernel("c", 80_120, 10),
+        *kernel("c", 80_120, 10, launched),
     ]
     ticks = read_ranks(tmp_path, events)
-    assert (phase_totals(ticks, 0)[codes.FORWARD], phase_totals(ticks, 0)[codes.HOST]) == (130, 80_000)
+    assert phase_totals(ticks, 0)[codes.HOST] == host_us
     profile = ticks[0].profiles[0]
-    assert (profile.launch_gaps_us, profile.idle_by_label.top[0].name) == (100, "aten::conv2d")
+    assert (profile.launch_gaps_us, profile.stalled_us, profile.unrecorded_us) == (100, stalled_us, unrecorded_us)
+    assert ("trace-kernels" in ticks[0].notices) == bool(unrecorded_us)
+
+
+@pytest.mark.parametrize("their_first", [3, 8, 9, 10])
+def test_markers_of_a_profiler_in_waiting_are_no_steps(tmp_path, their_first):
+    events = [event for number in range(3) for event in step(8 + number, 1000 * number)]
+    events += [note(f"ProfilerStep#{their_first + number}", 995 + 1000 * number, 1000) for number in range(2)]
+    (profile,) = read_ranks(tmp_path, events)[0].profiles
+    assert (profile.windows, profile.steps) == (1, 3)
 
 
 def test_data_parallel_work_has_its_own_phases(tmp_path):

@@ -40,6 +40,11 @@ class Nvml:
             self._problem = "No GPU readings: NVML's binding is missing. `pip install nvidia-ml-py` adds it."
             return []
         self._api = pynvml
+        # A function that an older driver lacks raises the last of these, which is no NVMLError.
+        # Some WSL drivers garble names.
+        self._failures: tuple[type[Exception], ...] = (
+            pynvml.NVMLError, UnicodeDecodeError, getattr(pynvml, "NVMLLibraryMismatchError", pynvml.NVMLError),
+        )  # fmt: skip
         try:
             pynvml.nvmlInit()
             count = pynvml.nvmlDeviceGetCount()
@@ -53,7 +58,7 @@ class Nvml:
             try:
                 handle = pynvml.nvmlDeviceGetHandleByIndex(index)
                 facts = GpuFacts(index, _text(pynvml.nvmlDeviceGetUUID(handle)))
-            except pynvml.NVMLError as error:
+            except self._failures as error:
                 self._problem = f"No readings for GPU {index}: NVML says {error}."
                 continue
             name = self._ask(facts, "name", pynvml.nvmlDeviceGetName, handle)
@@ -67,8 +72,9 @@ class Nvml:
     def _ask(self, facts: GpuFacts, name: str, call: Callable[..., Any], *args: object) -> Any:
         try:
             value = call(*args)
-        except (self._api.NVMLError, UnicodeDecodeError) as error:  # some WSL drivers garble names
-            facts.unknown = {**facts.unknown, name: printable(str(error))}
+        except self._failures as error:
+            why = str(error) if isinstance(error, self._api.NVMLError) else "the driver and its binding disagree"
+            facts.unknown = {**facts.unknown, name: printable(why)}
             return None
         if name in facts.unknown:
             facts.unknown = {key: why for key, why in facts.unknown.items() if key != name}
@@ -119,7 +125,7 @@ class Nvml:
         """The driver or the binding may be too old for the newer call."""
         try:
             return newer()
-        except (self._api.NVMLError, AttributeError, TypeError):
+        except (*self._failures, AttributeError, TypeError):
             return older()
 
     def _name_foreign(self, readings: list[GpuReading]) -> list[GpuReading]:

@@ -15,6 +15,7 @@ from dataclasses import dataclass, field
 from ..recording.codec import Damaged, unpack
 from ..recording.folder import TRACES, file_stem
 from ..wire.profiles import Profile
+from ..wire.ranges import to_ranges
 from ..wire.text import printable
 from .background import in_thread
 from .jobs import Job
@@ -40,8 +41,15 @@ class _Window:
     deadline: float
     waiting: dict[int, ProbedRank]
     reading: dict[int, Future[tuple[Profile, str]]] = field(default_factory=dict)
-    results: list[str] = field(default_factory=list)
+    results: dict[str, list[int]] = field(default_factory=dict)  # what came of it, and on which ranks
     failed: bool = False
+
+    def summary(self) -> str:
+        lines = []
+        for result, ranks in sorted(self.results.items(), key=lambda item: min(item[1])):
+            numbers = ", ".join(f"{first}-{last}" if first < last else str(first) for first, last in to_ranges(ranks))
+            lines.append(f"Rank{'s' * (len(ranks) > 1)} {numbers}: {result}.")
+        return "\n".join(lines)
 
 
 class Windows:
@@ -80,7 +88,7 @@ class Windows:
         warning = ""
         if on_cuda and not self.notice:
             warning = self.notice = _CUPTI_WARNING
-        answer(Update(answer=f"Recording {steps} step{'s' * (steps != 1)} from step {first:,}. {warning}".strip()))
+        answer(Update(answer=f"Recording {_stretch(steps, first)}. {warning}".strip()))
 
     def take(self) -> list[Profile]:
         window = self._open
@@ -108,7 +116,7 @@ class Windows:
         """After the tick that carries the profiles, so that whoever asked has them by then."""
         window, self._finished = self._finished, None
         if window is not None:
-            window.answer(Update(answer="\n".join(sorted(window.results)), failed=window.failed, final=True))
+            window.answer(Update(answer=window.summary(), failed=window.failed, final=True))
 
     def finish(self, timeout_s: float) -> list[Profile]:
         profiles, deadline = self.take(), time.monotonic() + timeout_s
@@ -139,7 +147,7 @@ class Windows:
 
     def _fail(self, window: _Window, number: int, reason: str) -> None:
         window.waiting.pop(number, None)
-        window.results.append(f"Rank {number}: no window, as {reason}.")
+        window.results.setdefault(f"no window, as {reason}", []).append(number)
         window.failed = True
 
     def _read(self, window: _Window, number: int, outcome: WindowOutcome) -> Future[tuple[Profile, str]]:
@@ -152,9 +160,9 @@ class Windows:
             complaint = printable(done.stderr.decode(errors="replace").strip()[-300:])
             if done.returncode:
                 raise Damaged(complaint)
-            where = complaint or (printable(kept) if self._job.recording else "not kept, as the job has no recording")
-            steps = f"{outcome.steps} step{'s' * (outcome.steps != 1)} from step {outcome.first:,}"
-            return unpack(done.stdout, Profile), f"Rank {number}: {steps}, {where}"
+            where = f"into {printable(os.path.dirname(kept))}" if self._job.recording else "but the job keeps no traces"
+            result = f"recorded {_stretch(outcome.steps, outcome.first)}, {complaint or where}"
+            return unpack(done.stdout, Profile), result
 
         return in_thread(read)
 
@@ -166,5 +174,9 @@ class Windows:
         except (Damaged, OSError, subprocess.TimeoutExpired) as error:
             self._fail(window, number, f"its trace could not be read ({error})")
             return None
-        window.results.append(result)
+        window.results.setdefault(result, []).append(number)
         return profile
+
+
+def _stretch(steps: int, first: int) -> str:
+    return f"{steps} step{'s' * (steps != 1)} from step {first:,}"

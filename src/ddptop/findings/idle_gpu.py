@@ -5,77 +5,114 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from ..model.snapshot import Rank, Snapshot
-from ..model.state import GpuState
 from ..wire import codes
 from . import slowdown, words
 from .finding import Finding
 
 _MIN_READINGS = 5
-_WORKING_PCT = 50
+_WORKING = 0.5
+_FAR_LESS = 0.4
+_UNUSED = 0.01
 _LAUNCH_GAPS = 0.25
+
+Busy = dict[int, float]  # by GPU: the share of the time with a kernel running
 
 
 def check(snapshot: Snapshot) -> Iterator[Finding]:
-    rated = [(rank, gpu) for rank in snapshot.ranks.values() for gpu in rank.gpus if gpu.rated >= _MIN_READINGS]
-    busiest = max((gpu for _, gpu in rated), key=_mean_pct, default=None)
-    if busiest is not None and _mean_pct(busiest) >= _WORKING_PCT:
-        for rank in snapshot.ranks.values():
-            idle = [gpu for owner, gpu in rated if owner is rank and _mean_pct(gpu) < 0.4 * _mean_pct(busiest)]
-            # A lone GPU that idles while its peers spin in a collective is starved, which other rules explain.
-            computing = snapshot.whole.parts[rank.number].compute > 0.8 * snapshot.whole.parts[rank.number].total
-            if idle and (len(rank.gpus) > 1 or (computing and _mean_pct(idle[0]) < 2)):
-                yield _imbalance(snapshot, rank, idle, busiest)
-    yield from _launch_bound(snapshot, rated)
+    busy = {number: _busy(snapshot, rank) for number, rank in snapshot.ranks.items()}
+    top, busiest = max(((share, gpu) for each in busy.values() for gpu, share in each.items()), default=(0.0, 0))
+    for number, own in busy.items() if top >= _WORKING else ():
+        idle = {gpu: share for gpu, share in own.items() if share < _FAR_LESS * top}
+        if idle and not _has_another_cause(snapshot, number, own):
+            yield _imbalance(snapshot, snapshot.ranks[number], idle, busiest, top, several=len(own) > 1)
+    yield from _launch_bound(snapshot, busy)
+    yield from _stalled_in_operators(snapshot)
 
 
-def _mean_pct(gpu: GpuState) -> float:
-    return gpu.utilization_pct / gpu.rated
+def _busy(snapshot: Snapshot, rank: Rank) -> Busy:
+    profile = rank.profile
+    if snapshot.job.source == "trace" and profile and profile.pooled and profile.pooled.span_us:
+        return {each.device: (each.span_us - each.idle_us) / profile.pooled.span_us for each in profile.devices}
+    return {gpu.facts.index: gpu.utilization_pct / gpu.rated / 100 for gpu in rank.gpus if gpu.rated >= _MIN_READINGS}
 
 
-def _imbalance(snapshot: Snapshot, rank: Rank, idle: list[GpuState], busiest: GpuState) -> Finding:
-    unused = all(_mean_pct(gpu) < 1 for gpu in idle)
-    idle_share = 1 - sum(map(_mean_pct, idle)) / len(idle) / 100
+def _has_another_cause(snapshot: Snapshot, number: int, own: Busy) -> bool:
+    parts, phases_us = snapshot.whole.parts[number], snapshot.whole.tallies[number].phases_us
+    if len(own) > 1:  # the other GPUs wait while DataParallel copies, which has a finding of its own
+        return sum(phases_us[each] for each in codes.DATA_PARALLEL_PHASES) >= slowdown.WARNING * parts.total
+    # A lone GPU that idles while its peers spin in a collective is starved, unless its rank computes elsewhere.
+    return parts.compute <= 0.8 * parts.total or max(own.values()) >= _UNUSED
+
+
+def _imbalance(snapshot: Snapshot, rank: Rank, idle: Busy, busiest: int, top: float, several: bool) -> Finding:
     phases_us = snapshot.whole.tallies[rank.number].phases_us
     phase = max(range(codes.PHASES), key=lambda each: phases_us[each])
     where = slowdown.blamed_line([], 0, slowdown.line_shares(rank, range(codes.PHASES)))
+    if not several:
+        fix = "Move this rank's model and batches to its GPU."
+    elif phases_us[codes.REPLICATE]:
+        fix = (
+            "Move the work that only the first GPU does, such as the loss, into the wrapped module's forward, "
+            "or use one process per GPU with DistributedDataParallel."
+        )
+    else:
+        fix = "Give each GPU an equal part of the work, or use one process per GPU with DistributedDataParallel."
     return Finding(
         "idle-gpu",
-        "unused" if unused else "imbalance",
+        "unused" if max(idle.values()) < _UNUSED else "imbalance",
         "warning",
-        f"{words.ranks([gpu.facts.index for gpu in idle], 'GPU')} of rank {rank.number} had no kernel running for "
-        f"{idle_share:.0%} of the time, while GPU {busiest.facts.index} was {_mean_pct(busiest):.0f}% busy. "
+        f"{words.ranks(list(idle), 'GPU')} of rank {rank.number} had no kernel running for "
+        f"{1 - sum(idle.values()) / len(idle):.0%} of the time, while GPU {busiest} was {top:.0%} busy. "
         f"Meanwhile the rank is mostly in {codes.PHASE_NAMES[phase]}{words.at(where)}.",
-        "Move the work that only the first GPU does, such as the loss, into the wrapped module's forward, "
-        "or use one process per GPU with DistributedDataParallel."
-        if len(rank.gpus) > 1
-        else "Move this rank's model and batches to its GPU.",
+        fix,
         [rank.number],
         where=where,
-        evidence={"mean_utilization_pct": {str(gpu.facts.index): round(_mean_pct(gpu)) for gpu in (*idle, busiest)}},
+        evidence={"busy_pct": {str(gpu): round(100 * share) for gpu, share in {**idle, busiest: top}.items()}},
         suspects=[(rank.number, -1, -1)],
     )
 
 
-def _launch_bound(snapshot: Snapshot, rated: list[tuple[Rank, GpuState]]) -> Iterator[Finding]:
+def _launch_bound(snapshot: Snapshot, busy: dict[int, Busy]) -> Iterator[Finding]:
     """The share of time in which the host was in the model's code and the GPU had nothing to run."""
+    traced = snapshot.job.source == "trace"  # a profiler slows the host, so a live job's windows are not used
     gaps: dict[int, float] = {}
-    for rank, gpu in rated:
-        parts = snapshot.recent.parts[rank.number]
-        if rank.facts.clock == "cuda" and len(rank.gpus) == 1 and parts.total:
-            gaps[rank.number] = parts.compute / parts.total - gpu.utilization_pct / gpu.rated / 100
-    for rank in snapshot.ranks.values():
-        # A profiler slows the host, so a window of a live job would overstate it.
-        if snapshot.job.source == "trace" and rank.profile and rank.profile.pooled and rank.profile.pooled.span_us:
-            gaps[rank.number] = rank.profile.launch_gaps_us / rank.profile.pooled.span_us
+    for number, rank in snapshot.ranks.items():
+        tally = snapshot.whole.tallies[number]
+        if traced and rank.profile and rank.profile.pooled and rank.profile.pooled.span_us:
+            gaps[number] = rank.profile.launch_gaps_us / rank.profile.pooled.span_us
+        elif rank.facts.clock == "cuda" and len(busy[number]) == 1 and tally.steady_us:
+            gaps[number] = sum(tally.compute_us) / tally.steady_us - max(busy[number].values())
     if gaps and (share := min(gaps.values())) >= _LAUNCH_GAPS:
+        caveat = " The profiler slows each launch, so the loss is smaller without it." if traced else ""
         yield Finding(
             "idle-gpu",
             "launch-bound",
             slowdown.severity_of(share),
             "The GPU finishes kernels faster than the host launches them, "
-            f"and idles between them for {share:.0%} of the time.",
+            f"and idles between them for {share:.0%} of the time.{caveat}",
             'Launch fewer, larger kernels: raise the batch size, or use torch.compile(mode="reduce-overhead").',
             sorted(gaps),
             cost=share,
             evidence={"idle_between_kernels": round(share, 2)},
+        )
+
+
+def _stalled_in_operators(snapshot: Snapshot) -> Iterator[Finding]:
+    stalled = [
+        (profile.stalled_us / profile.pooled.span_us, profile.idle_by_label.top[0].name, number)
+        for number, rank in snapshot.ranks.items()
+        if snapshot.job.source == "trace" and (profile := rank.profile) and profile.pooled
+        if profile.stalled_us > _LAUNCH_GAPS * profile.pooled.span_us
+    ]
+    if stalled:
+        share, operator, _ = max(stalled)
+        yield Finding(
+            "idle-gpu",
+            None,
+            "info",
+            f"The GPU idles for {share:.0%} of the time while the host is held up inside operators, above all "
+            f"{operator}. The trace does not say why; a first call, which loads and tunes kernels, looks like this.",
+            "Profile after a few steps of warm-up, with the profiler's schedule.",
+            sorted(number for _, _, number in stalled),
+            evidence={"idle_inside_operators": round(share, 2), "operator": operator},
         )

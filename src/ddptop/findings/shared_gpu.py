@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from ..model.snapshot import Snapshot
+from ..model.state import GpuState
 from . import words
 from .finding import Finding
 
@@ -31,11 +32,15 @@ def check(snapshot: Snapshot) -> Iterator[Finding]:
             sorted(number for ranks in shared for number in ranks),
             evidence={"ranks_by_gpu": shared[:8]},
         )
+    pids: defaultdict[str | None, set[int | None]] = defaultdict(set)
+    for rank in snapshot.ranks.values():
+        pids[rank.host].add(rank.facts.pid)
     crowded = [
         (rank, gpu)
         for rank in snapshot.ranks.values()
         for gpu in rank.gpus
         if gpu.readings >= _MIN_READINGS and 2 * gpu.crowded >= gpu.readings
+        if not _only_ranks_on(gpu, pids[rank.host])
     ]
     if crowded:
         rank, gpu = crowded[0]
@@ -52,3 +57,9 @@ def check(snapshot: Snapshot) -> Iterator[Finding]:
                 "share_of_time": round(gpu.crowded / gpu.readings, 2),
             },
         )
+
+
+def _only_ranks_on(gpu: GpuState, rank_pids: set[int | None]) -> bool:
+    """With a `ddptop run` for each task, as under srun, a collector takes the job's other ranks for strangers."""
+    strangers = {each.pid for each in gpu.reading.processes if each.foreign} if gpu.reading else set()
+    return bool(strangers) and strangers <= rank_pids

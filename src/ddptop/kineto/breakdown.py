@@ -9,7 +9,7 @@ from ..wire.profiles import DeviceTime, Profile, Ranking
 from .events import COMM_KERNEL, GPU_KINDS, KERNEL, OPERATOR, Events
 from .host import Host
 from .intervals import Floats, Mask, Track, self_times
-from .partition import LAUNCH_GAP_US
+from .partition import LAUNCH_GAP_US, backlog_track
 from .rankings import rank_by_name
 
 NO_OPERATOR = "(no operator recorded: Python or waiting)"
@@ -26,8 +26,14 @@ def add_gpu_figures(profile: Profile, events: Events, host: Host, device_names: 
 
     gaps = events.union(work).gaps()
     profile.idle_by_phase_us = _by_phase(host.phases, gaps).tolist()
-    short = _by_phase(host.phases, gaps.where(gaps.ends - gaps.starts <= LAUNCH_GAP_US))
-    profile.launch_gaps_us = float(short[list(codes.COMPUTE_PHASES)].sum())
+    backlog = backlog_track(events)
+    behind = backlog.covered_within(gaps.starts, gaps.ends) > 0.99 * (gaps.ends - gaps.starts)
+    short = gaps.ends - gaps.starts <= LAUNCH_GAP_US
+    in_model = list(codes.COMPUTE_PHASES)
+    profile.launch_gaps_us = float(_by_phase(host.phases, gaps.where(short & ~behind))[in_model].sum())
+    profile.unrecorded_us = gaps.where(~short & behind).length_us
+    long = gaps.where(~short & ~behind)
+    profile.stalled_us = float(host.working.covered_within(long.starts, long.ends).sum())
     idle_us = gaps.covered_within(host.labels.starts, host.labels.ends)
     idling = idle_us > 0
     profile.idle_by_label = rank_by_name([*events.names, NO_OPERATOR], host.labels.values[idling], idle_us[idling])

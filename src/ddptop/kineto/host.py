@@ -24,6 +24,7 @@ class Host:
     phases: Track  # covers the whole window
     labels: Track  # as does this; values index `Events.names`, and one past its end is "no operator"
     arithmetic: Track  # inside an operator that computes, so not waiting for a collective
+    working: Track  # inside an operator or a runtime call, or between two that follow closely
     steps: Track  # values are the markers' numbers; empty without markers
     optimizer_ends: Floats
     batches: Track
@@ -69,6 +70,7 @@ def read_host(events: Events) -> Host:
         phases=overlay(layers, first, last, codes.HOST),
         labels=overlay(labels, first, last, len(events.names)),
         arithmetic=events.union(operators & stepping & events.named("::") & ~events.named(_NOT_ARITHMETIC)),
+        working=layers[0],
         steps=step_markers(events),
         optimizer_ends=named_track(training & events.named(_OPTIMIZER_STEP)).ends,
         batches=named_track(loader),
@@ -81,11 +83,20 @@ def step_markers(events: Events) -> Track:
     markers = events.of(ANNOTATION) & events.named(STEP_MARKER)
     numbers = np.array([int(events.names[name].partition("#")[2]) for name in events.name[markers]], np.int64)
     order = np.argsort(events.start[markers], kind="stable")
-    starts, ends = events.start[markers][order], events.end[markers][order]
-    ends[:-1] = np.minimum(ends[:-1], starts[1:])
-    steps = Track(starts, ends, numbers[order])
+    steps = _one_series(Track(events.start[markers][order], events.end[markers][order], numbers[order]))
+    steps.ends[:-1] = np.minimum(steps.ends[:-1], steps.starts[1:])
     work = events.start[events.of(OPERATOR, *GPU_KINDS)]
-    return steps.where(starts <= work.max(initial=-np.inf))
+    return steps.where(steps.starts <= work.max(initial=-np.inf))
+
+
+def _one_series(markers: Track) -> Track:
+    """A second profiler that is waiting its turn still writes markers, which overlap the recording one's."""
+    kept = np.zeros(len(markers.starts), bool)
+    last_end, following = -np.inf, 0
+    for index, (start, end, number) in enumerate(zip(*(column.tolist() for column in markers), strict=True)):
+        if start >= last_end or number == following:
+            kept[index], last_end, following = True, end, number + 1
+    return markers.where(kept)
 
 
 def _training_thread(events: Events) -> int:

@@ -10,7 +10,7 @@ from ..wire import codes
 from .collectives import gloo_calls
 from .events import COMM_KERNEL, COPY, GPU_KINDS, KERNEL, OPERATOR, RUNTIME, Events
 from .host import Host
-from .intervals import Floats, Track, overlay
+from .intervals import Floats, Track, overlay, union
 
 LAUNCH_GAP_US = 5000.0  # a GPU that idles for longer is not merely waiting for the next launch
 
@@ -45,6 +45,12 @@ def on_device(events: Events, host_times: Floats) -> Floats:
     return times
 
 
+def backlog_track(events: Events) -> Track:
+    """While work that the host launched long ago has yet to start. A gap then is not the host's doing."""
+    waited = events.start - events.launched > LAUNCH_GAP_US
+    return union(events.launched[waited], events.start[waited], codes.FORWARD)
+
+
 def _host_phases(events: Events, host: Host) -> Track:
     start, end = float(events.start.min()), float(events.end.max())
     if len(host.steps.starts):
@@ -62,6 +68,8 @@ def _device_phases(events: Events, host: Host) -> Track:
     # The gaps before the first kernel and after the last count too.
     gaps = Track(np.append(start, busy.ends), np.append(busy.starts, end), np.zeros(len(busy.ends) + 1, np.int64))
     long_gaps = gaps.where(gaps.ends - gaps.starts > LAUNCH_GAP_US).valued(codes.HOST)
+    # A long gap is a pause only while the host runs no operator.
+    pauses = overlay([long_gaps, host.working], start, end, codes.FORWARD)
     with_cause = host.phases.where(~np.isin(host.phases.values, (codes.HOST, *codes.COMPUTE_PHASES)))
 
     launch_phase = host.phases.at(events.launched, codes.FORWARD)
@@ -74,9 +82,10 @@ def _device_phases(events: Events, host: Host) -> Track:
 
     layers = [
         host.phases,
-        long_gaps,
+        pauses.where(pauses.values == codes.HOST),
         events.union(gloo_calls(events), codes.BLOCKED),
         with_cause,
+        backlog_track(events),
         *by_launch((COPY,), codes.COMPUTE_PHASES),
         events.union(events.of(COMM_KERNEL), codes.BLOCKED),
         *by_launch(GPU_KINDS, codes.DATA_PARALLEL_PHASES),

@@ -63,6 +63,8 @@ def join_windows(rank: int, windows: Sequence[Window]) -> Profile:
         phases_us=_add([part.phases_us for part in parts]),
         idle_by_phase_us=_add([part.idle_by_phase_us for part in parts]),
         launch_gaps_us=sum(part.launch_gaps_us for part in parts),
+        stalled_us=sum(part.stalled_us for part in parts),
+        unrecorded_us=sum(part.unrecorded_us for part in parts),
         idle_by_label=join_rankings([part.idle_by_label for part in parts]),
         kernels=join_rankings([part.kernels for part in parts]),
         operators=join_rankings([part.operators for part in parts]),

@@ -135,6 +135,11 @@ def _missing(traces: TraceSet, profiles: Sequence[Profile]) -> dict[str, str]:
             f"No GPU data on {_ranks(on_host)}, so times are the host's. "
             "If the job uses a GPU, profile with ProfilerActivity.CUDA."
         )
+    if lacking := [each for each in profiles if each.pooled and each.unrecorded_us > each.pooled.span_us / 10]:
+        notices["trace-kernels"] = (
+            f"The trace of {_ranks(each.rank for each in lacking)} seems to lack kernels, as it can with CUDA graphs: "
+            "it shows none for long stretches in which launched work waited. They count as compute."
+        )
     if empty := [profile.rank for profile in profiles if not profile.phases_us]:
         notices["trace-empty"] = (
             f"No operators and no GPU data on {_ranks(empty)}. Check that the profiler was active during a step."
