@@ -6,5 +6,9 @@ from . import jobs
 
 
 def find(wanted: str | None) -> jobs.Job:
-    """The job that `wanted` names, with a runtime folder in which a collector can start."""
+    return find_all(wanted)[0]
+
+
+def find_all(wanted: str | None) -> list[jobs.Job]:
+    """The parts of the job that `wanted` names, each with a runtime folder in which a collector can start."""
     return jobs.choose(jobs.running(), wanted)

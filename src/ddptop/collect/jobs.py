@@ -76,12 +76,17 @@ class Job:
     def await_collector(self, timeout_s: float) -> None:
         """Give it time to close the recording. One that is stuck is killed, so that nothing is left running."""
         deadline = time.monotonic() + timeout_s
-        with contextlib.suppress(OSError, ValueError):
+        with contextlib.suppress(OSError):
             while self.has_collector():
                 if time.monotonic() > deadline:
-                    os.kill(int(procfs.read(os.path.join(self.folder, runtime.LOCK_FILE))), signal.SIGKILL)
+                    self.signal_collector(signal.SIGKILL)
                     return
                 time.sleep(0.01)
+
+    def signal_collector(self, number: int) -> None:
+        with contextlib.suppress(OSError, ValueError):
+            if self.has_collector():
+                os.kill(int(procfs.read(os.path.join(self.folder, runtime.LOCK_FILE))), number)
 
     def collector_log(self) -> str:
         """The last line that a collector wrote, which it does only as it crashes."""
@@ -124,8 +129,11 @@ def running() -> list[Job]:
     return jobs
 
 
-def choose(jobs: list[Job], wanted: str | None) -> Job:
-    """The job that `wanted` names: by id or alias, by the pid of any of its processes, or by a prefix."""
+def choose(jobs: list[Job], wanted: str | None) -> list[Job]:
+    """The job that `wanted` names: by id or alias, by the pid of any of its processes, or by a prefix.
+
+    It has several parts where each task on this host has a `ddptop run` of its own.
+    """
     if not jobs:
         prefix = "no job is running" if wanted is None else f"no job matches {wanted!r}, and none is running"
         raise UserError(f"{prefix} for this user on this host. Start one with `ddptop run -- COMMAND`.")
@@ -138,8 +146,8 @@ def choose(jobs: list[Job], wanted: str | None) -> Job:
             or [job for job in jobs if pid and (pid == job.launcher or procfs.descends_from(pid, job.pid))]
             or [job for job in jobs if job.id.startswith(wanted)]
         )
-    if len(matches) == 1:
-        return matches[0]
+    if len({job.id for job in matches}) == 1:
+        return matches
     if not matches:
         cause = f"no job matches {wanted!r}"
     else:
