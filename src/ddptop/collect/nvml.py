@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -123,10 +124,9 @@ class Nvml:
 
     def _either(self, newer: Callable[[], Any], older: Callable[[], Any]) -> Any:
         """The driver or the binding may be too old for the newer call."""
-        try:
+        with contextlib.suppress(*self._failures, AttributeError, TypeError):
             return newer()
-        except (*self._failures, AttributeError, TypeError):
-            return older()
+        return older()
 
     def _name_foreign(self, readings: list[GpuReading]) -> list[GpuReading]:
         """NVML gives the host's pids. Only if one of the job's is among them do the others mean anything."""

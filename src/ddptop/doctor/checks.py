@@ -140,9 +140,7 @@ def torch_features(torch: Torch) -> Iterator[Check]:
         yield Check("collectives", "ok", backends)
     else:
         remedy = "Install a torch that is built with torch.distributed and NCCL."
-        yield Check(
-            "collectives", "limited" if backends else "missing", f"no NCCL, and {backends or 'no gloo'}", remedy
-        )
+        yield Check("collectives", "limited", f"no NCCL, and {backends or 'no gloo'}", remedy)
 
     if torch.kineto:
         yield Check("profiler windows", "ok", "torch.profiler has Kineto")

@@ -89,6 +89,9 @@ def run_self_test(python: str, setup: Setup) -> Outcome:
         Claim("steps", str(_STEPS), _distinct([each["steps"] for each in report["ranks"]])),
         Claim("starved rank", str(setup.ranks - 1), _distinct(blamed[0] if blamed else [])),
     ]
+    if setup.on_cuda and not any(notice.startswith("No GPU readings") for notice in report["notices"]):
+        matched = {gpu["uuid"] for each in report["ranks"] for gpu in each["gpus"]}
+        claims.append(Claim("GPUs in NVML", str(setup.ranks), str(len(matched))))
     return Outcome(list(_figures(planted_ms, rows)), claims, report["notices"])
 
 
