@@ -11,6 +11,7 @@ from ..present.summary import one_line
 
 _STEADY_US = 1_500_000  # a share of time must hold this long
 _FOR_A_LINE_US = 5_000_000  # and stack sampling gets this long to find its line
+_URGENT_NOTICES = {"cupti", "disk", "ring"}
 
 
 def say(text: str) -> None:
@@ -29,6 +30,10 @@ class Announcer:
         snapshot = diagnosis.snapshot
         if snapshot.ended:
             return  # the closing report follows
+        for node in snapshot.nodes.values():
+            for topic in _URGENT_NOTICES & node.notices.keys() - self._told:
+                self._told.add(topic)
+                say(node.notices[topic])
         if self._hung and snapshot.standstill is None:
             say(f"the job moves again, at step {snapshot.steps:,}")
             self._hung, self._told = False, {key for key in self._told if not str(key).startswith("hang")}

@@ -161,7 +161,7 @@ def _add_launch_options(parser: argparse.ArgumentParser) -> None:
         "--profile-every",
         type=_duration,
         metavar="TIME",
-        help="record a torch.profiler window this often, as in 10m",
+        help="record a torch.profiler window this often, as in 10m; on CUDA, CUPTI can leave a lasting cost",
     )
 
 

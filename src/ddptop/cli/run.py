@@ -137,8 +137,7 @@ class _Watcher:
         from ..collect.protocol import Request
 
         self._status = status
-        if self._collector is not None:
-            self._collector.send_signal(signal.SIGCONT)  # in case someone stopped it
+        self._started.job.signal_collector(signal.SIGCONT)  # in case someone stopped it
         if self._live is not None:
             self._live.send(Request("end", exit_code=status))
 

@@ -14,6 +14,7 @@ def check(snapshot: Snapshot) -> Iterator[Finding]:
     cost, extra = (slowdown.measure(snapshot, cause) for cause in (causes.TRANSFER, causes.EXTRA_SYNC))
     members = [number for number, tally in cost.period.tallies.items() if tally.syncs]
     if not members:
+        yield from _out_of_view(snapshot)
         return
     tally = max(cost.period.tallies.values(), key=lambda each: each.lost_us[causes.TRANSFER])
     steps, comm_us = max(1, tally.steps or tally.batches), max(1, tally.lost_us[causes.TRANSFER])
@@ -50,4 +51,21 @@ def check(snapshot: Snapshot) -> Iterator[Finding]:
             cost=cost.whole_cost,
             evidence={**evidence, "bandwidth_gb_s": round(rate / 1e9, 3) if rate else None},
             recent_cost=cost.recent_cost,
+        )
+
+
+def _out_of_view(snapshot: Snapshot) -> Iterator[Finding]:
+    parts = snapshot.whole.parts.values()
+    share = sum(each.comm for each in parts) / max(1, sum(each.total for each in parts))
+    if share >= slowdown.WARNING and (unseen := snapshot.unseen):
+        yield Finding(
+            "comm-bound",
+            None,
+            "info",
+            f"Collectives block the ranks in view for {share:.0%} of the time. Without {words.ranks(unseen)}, "
+            "a slow transfer cannot be told from a wait for a late rank.",
+            "Give the traces of every rank."
+            if snapshot.job.source == "trace"
+            else "Bring the other nodes into view, with a shared --out folder or --hosts.",
+            evidence={"blocked": round(share, 2), "unseen_ranks": unseen},
         )

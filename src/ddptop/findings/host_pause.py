@@ -31,7 +31,7 @@ def check(snapshot: Snapshot) -> Iterator[Finding]:
             rank
             for rank in snapshot.ranks.values()
             if rank.now and rank.now.phase == phase and rank.now.for_us > _WORTH_NAMING_US
-            if not rank.waiting and rank.warm_up_us is not None
+            if not rank.waiting and rank.warm_up_us is not None and not rank.facts.in_profiler
         ]
         lost_us = cost.lost_us(cause)
         culprits = (

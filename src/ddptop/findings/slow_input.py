@@ -190,12 +190,14 @@ def _explain(starved: _Starved, cause: str | None, workers: list[int], where: Fr
     free = starved.free_cores
     cores = "" if free is None else f"; {free:.1f} cores are free" if free < 10 else f"; {free:.0f} cores are free"
     per_batch_us = tally.wait_us / max(1, tally.batches) if cause == "no-workers" else starved.mean_fetch_us
-    enough = max((facts.num_workers or 0) + 1, math.ceil(1.1 * per_batch_us / starved.batch_us))
+    # A GPU works through its queue while the host loads, so up to a step of the load goes unseen.
+    hidden_us = starved.batch_us if cause == "no-workers" and rank.facts.clock == "cuda" else 0
+    enough = max((facts.num_workers or 0) + 1, math.ceil(1.1 * (per_batch_us + hidden_us) / starved.batch_us))
     takes = f"{words.duration(per_batch_us)} a batch"
     mostly = words.at(where, ", mostly at ")
     if cause == "no-workers":
         return (
-            f"With num_workers=0 the rank loads its own data, at {takes}{mostly}.",
+            f"With num_workers=0 the rank loads its own data, which holds it up for {takes}{mostly}.",
             f"Set num_workers={enough} on the DataLoader{made}, which would keep up{cores}.",
         )
     if cause == "worker-restart":
@@ -262,8 +264,8 @@ def _slow_samples(starved: _Starved, workers: list[int], where: Frame | None) ->
         who = words.ranks(workers, "worker") if workers else "the workers"
         detail = f"A few batches take {who} {longest}{words.at(where)}, where most take {usual}."
     return detail, (
-        f"Find why a few samples are slow{words.at(where)} (the evidence has their batches' indices), and cache, "
-        "shrink or move them. If order does not matter, in_order=False lets ready batches pass a slow one."
+        f"Cache, shrink or move the samples that are slow{words.at(where)}; the evidence has their indices. "
+        "Or let ready batches pass, with in_order=False."
     )
 
 
@@ -291,6 +293,6 @@ def _evidence(starved: _Starved, cause: str | None) -> dict[str, object]:
                 "seconds": each.ms / 1000,
                 "indices": list(each.indices),
             }
-            for each in sorted(loader.state.slow, key=lambda each: -each.ms)[:3]
+            for each in sorted({each.indices: each for each in loader.state.slow}.values(), key=lambda e: -e.ms)[:3]
         ]
     return evidence

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 
 from ..wire import codes
 from ..wire.samples import RankFacts, RankTick, Span, Sync, Tick
-from . import incidents, readings, spans, waits
+from . import history, incidents, readings, spans, waits
 from .groups import Groups
 from .periods import Period, periods
 from .snapshot import STALE_US, Snapshot, take_snapshot
@@ -163,6 +163,8 @@ class Model:
             for rank in state.ranks.values():
                 rank.marks = [*rank.marks[-1:], copy_of(rank.tally)] if rank.marks else [Tally(), copy_of(rank.tally)]
         self._periods = periods(state, self._ended_well())
+        for number, parts in self._periods[0].parts.items():
+            history.extend(state.ranks[number], parts)
         # A cost is held until it has clearly fallen, so that no finding flickers at a threshold.
         state.held = [
             [

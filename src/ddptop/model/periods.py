@@ -84,7 +84,7 @@ def _up_to_now(state: State, rank: RankState, unsettled: list[Leg]) -> Tally:
                 wait_us = _wait_so_far_us(state, rank)
                 tally.peer_us += wait_us
                 slack_us += wait_us
-            if rank.warm_up_us is not None:
+            if rank.warm_up_us is not None and not rank.facts.in_profiler:
                 tally.steady_us += now.for_us
                 lost_us = _with_phase_in_progress(rank, tally, lost_us, phase)
     tally.lead_us = [lead + lost + slack_us for lead, lost in zip(tally.lead_us, lost_us, strict=True)]

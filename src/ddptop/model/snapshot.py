@@ -44,9 +44,16 @@ class Rank:
     lines: list[LineCounts]
     memory_mb: list[list[tuple[int, int]]]
     profile: Profile | None
+    history: str
 
     def loader(self, number: int) -> Loader | None:
         return next((each for each in self.loaders if each.facts.id == number), None)
+
+    @property
+    def loader_in_use(self) -> Loader | None:
+        """Among those that have workers."""
+        live = [each for each in self.loaders if each.state.workers]
+        return next((each for each in live if self.now and each.facts.id == self.now.loader), live[0] if live else None)
 
 
 @dataclass(frozen=True)
@@ -169,14 +176,14 @@ def _rank(rank: RankState, node: NodeState, blames: list[int], now_us: int) -> R
         lines=list(map(copy, rank.lines)),
         memory_mb=list(map(list, rank.memory_mb)),
         profile=rank.profile,
+        history=rank.history,
     )
 
 
 def _gpus(facts: RankFacts, node: NodeState) -> list[GpuState]:
-    if facts.gpus:
-        return [gpu for uuid in facts.gpus for gpu in node.gpus.values() if gpu.facts.uuid == uuid]
-    # Without a UUID from inside the rank, NVML's process lists must do.
-    return [
+    by_uuid = [gpu for uuid in facts.gpus for gpu in node.gpus.values() if gpu.facts.uuid == uuid]
+    # Without a UUID from inside the rank, or with that of a MIG slice, NVML's process lists must do.
+    return by_uuid or [
         gpu
         for gpu in node.gpus.values()
         if gpu.reading and any(each.pid == facts.pid for each in gpu.reading.processes)

@@ -110,6 +110,8 @@ class RankState(Struct, omit_defaults=True):
     lines: list[LineCounts] = []
     memory_mb: list[list[tuple[int, int]]] = []  # a fine and a coarse series of time and size
     profile: Profile | None = None
+    history: str = ""  # for each recent beat, the digit of the part that marked it
+    parts_us: tuple[int, ...] = ()  # as of the latest beat
 
 
 class GpuState(Struct, omit_defaults=True):

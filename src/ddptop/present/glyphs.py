@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from itertools import accumulate, pairwise
+from itertools import accumulate, groupby, pairwise
 from typing import NamedTuple
 
 from rich.text import Text
@@ -40,6 +40,15 @@ def bar(amounts: Sequence[float], width: int, parts: Sequence[Part] = PARTS) -> 
     return Text.assemble(
         *((part.glyph * (end - start), part.style) for part, (start, end) in zip(parts, pairwise(edges), strict=True))
     )
+
+
+def strip(history: str) -> Text:
+    """A cell for each digit, which indexes `PARTS`. Anything else is a gap."""
+    line = Text()
+    for mark, run in groupby(history):
+        part = PARTS[int(mark)] if mark in "01234" else Part("", " ", " ", "")
+        line.append(part.glyph * len(list(run)), part.style)
+    return line
 
 
 def sparkline(values: Sequence[int], high: float) -> Text:

@@ -45,7 +45,9 @@ def worker_table(rank: Rank, loader: Loader, width: int, most: int | None = None
             )
         where = rank.where if stalled else _last_seen(rank, loader, row)
         if where is not None:
-            text += f"  {words.place(where)} {where.function}"
+            text += f"  {words.place(where)}"
+            names = (where.function, where.function.rpartition(".")[2])
+            text += next((f" {name}" for name in names if len(text) + len(name) < width), "")
         lines.append(Text(text, "bold red" if stalled or row.state == codes.DEAD else ""))
     if len(rows) < len(loader.state.workers) and (most or 0) > 1:
         lines.append(Text(f"  and {len(loader.state.workers) - len(rows)} more, in the Loaders view", "dim"))

@@ -9,7 +9,7 @@ from rich.text import Text
 from ..findings import words
 from ..findings.diagnose import Diagnosis
 from ..model import incidents
-from ..model.snapshot import Loader, Rank
+from ..model.snapshot import Rank
 from . import glyphs, units
 from .heading import badge, headline
 from .layout import wrapped
@@ -17,9 +17,12 @@ from .loaders import worker_table
 from .notices import notices_of
 from .rank_rows import Row, culprits
 from .rank_table import RankTable, gpu_lines
+from .stacks import frame_lines
 from .summary import describe_incidents
 
 _BESIDE_THE_TABLE = 12  # lines for the headline, headers, a few workers and the step times
+_HISTORY_ROWS = 8
+_STACK_LINES = 9
 
 
 def table_room(height: int) -> int:
@@ -60,21 +63,24 @@ def overview(
     lines += [Text(), table.header(), *body[: room + 4], table.legend(rows[chosen])]
     rank = snapshot.ranks[rows[chosen][0]]
     foot = _step_times(diagnosis, width) + foot
-    loader = _loader_in_use(rank)
     left = height - len(lines) - len(foot)
-    if loader is not None:
+    if (loader := rank.loader_in_use) is not None:
         gap = [Text()] if left > 3 else []
         lines += gap + worker_table(rank, loader, width, most=max(1, left - 1 - len(gap)))
-    for extra in (gpu_lines(rank), _more_findings(diagnosis, width), _incidents(diagnosis)):
-        left = height - len(lines) - len(foot) - 2
-        if extra and left > 0:
-            lines += [Text(), *extra[:left]]
+    # The rest comes in order of worth, as far as there is room. Each takes whole items only.
+    extras = (
+        [[line] for line in gpu_lines(rank)],
+        _more_findings(diagnosis, width),
+        [table.history(rows[top : top + min(room, _HISTORY_ROWS)], width)],
+        _incidents(diagnosis, width),
+        [_stall_stack(diagnosis, rank)],
+    )
+    for items in extras:
+        block = [Text()]
+        for item in items:
+            block += item if len(lines) + len(block) + len(item) + len(foot) <= height else []
+        lines += block if len(block) > 1 else []
     return [*lines, *([Text()] if len(lines) + len(foot) < height else []), *foot][:height]
-
-
-def _loader_in_use(rank: Rank) -> Loader | None:
-    live = [each for each in rank.loaders if each.state.workers]
-    return next((each for each in live if rank.now and each.facts.id == rank.now.loader), live[0] if live else None)
 
 
 def _step_times(diagnosis: Diagnosis, width: int) -> list[Text]:
@@ -86,13 +92,25 @@ def _step_times(diagnosis: Diagnosis, width: int) -> list[Text]:
     return [Text.assemble(" step time ", glyphs.sparkline(times_us, 2 * usual_us), (figures, "dim"))]
 
 
-def _more_findings(diagnosis: Diagnosis, width: int) -> list[Text]:
-    return [line for each in diagnosis.findings[1:4] for line in wrapped(each.summary, width, badge(each), most=2)]
+def _more_findings(diagnosis: Diagnosis, width: int) -> list[list[Text]]:
+    return [wrapped(each.summary, width, badge(each), most=2) for each in diagnosis.findings[1:4]]
 
 
-def _incidents(diagnosis: Diagnosis) -> list[Text]:
-    groups = incidents.grouped(diagnosis.snapshot.incidents)[:4]
+def _incidents(diagnosis: Diagnosis, width: int) -> list[list[Text]]:
     return [
-        Text.assemble((f" {units.time_of_day(group.members[-1].at_us)}  ", "dim"), describe_incidents(group))
-        for group in groups
+        wrapped(describe_incidents(group), width, Text(f" {units.time_of_day(group.members[-1].at_us)}  ", "dim"))
+        for group in incidents.grouped(diagnosis.snapshot.incidents)[:4]
     ]
+
+
+def _stall_stack(diagnosis: Diagnosis, rank: Rank) -> list[Text]:
+    """The stack that shows the rank's stall, or failing that its latest one."""
+    worker = rank.owing.id if rank.owing else -1
+    current = [seen.stack for seen in rank.stacks if rank.where and seen.stack.worker == worker]
+    past = [each.stacks[0] for each in diagnosis.snapshot.incidents if each.rank == rank.number and each.stacks]
+    if not current and not past:
+        return []
+    stack = (current or past)[-1]
+    who = f"Rank {rank.number}" + (f", worker {stack.worker}" if stack.worker >= 0 else "")
+    title = Text(f" {who}, in {'this' if current else 'its latest'} stall", "bold")
+    return [title, *frame_lines(stack.frames)[:_STACK_LINES]]

@@ -44,6 +44,8 @@ def doing(snapshot: Snapshot, rank: Rank) -> tuple[str, int | None]:
         return "exited" if rank.usage and rank.usage.state == "X" else units.UNKNOWN, None
     if rank.usage and rank.usage.state in ("T", "t"):
         return "stopped", now.for_us
+    if rank.facts.in_profiler:
+        return "profiling", now.for_us
     if rank.blames:
         return f"waits for {words.ranks(rank.blames)}", now.for_us
     if rank.waiting:

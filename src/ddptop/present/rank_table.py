@@ -54,8 +54,7 @@ class RankTable:
         blamed = rank.number in self._culprits
         line = Text("▸" if selected else " ", "")
         line.append("!" if blamed else " ", "bold red")
-        label = _label(row) if len(_label(row)) <= self._label_width else f"{len(row):,} ranks"
-        line.append(f"{label:>{self._label_width}}", ("bold red" if blamed else "") + (" reverse" if selected else ""))
+        line.append(self._label(row), ("bold red" if blamed else "") + (" reverse" if selected else ""))
         if self._hosts:
             line.append(f" {(rank.host or units.UNKNOWN if alone else '')[:12]:<12}")
         if self._gpus:
@@ -81,6 +80,21 @@ class RankTable:
         for part, us in zip(glyphs.PARTS, parts, strict=True):
             line.append(f"  {part.glyph}", part.style).append(f" {part.name} {units.share(us, parts.total)}")
         return line
+
+    def history(self, rows: Sequence[Row], width: int) -> list[Text]:
+        room = width - self._label_width - 4
+        pasts = [self._snapshot.ranks[row[0]].history[-room:] for row in rows]
+        longest = max(map(len, pasts))
+        if longest < 2 or self._snapshot.job.source == "trace":
+            return []
+        lines = [Text(f"  {'RANK':>{self._label_width}} LATELY, a second to a cell", "bold")]
+        for row, past in zip(rows, pasts, strict=True):
+            lines.append(Text(f"  {self._label(row)} ").append(glyphs.strip(past.rjust(longest))))
+        return lines
+
+    def _label(self, row: Row) -> str:
+        label = _label(row)
+        return (label if len(label) <= self._label_width else f"{len(row):,} ranks").rjust(self._label_width)
 
     def _gpu_cells(self, rank: Rank, gpu: GpuState | None) -> str:
         if not self._gpus:
@@ -136,9 +150,7 @@ def _label(row: Row) -> str:
 
 def _queue(rank: Rank) -> str:
     """Batches ready, out of those asked for, in the loader that is in use."""
-    live = [each for each in rank.loaders if each.state.workers]
-    current = next((each for each in live if rank.now and each.facts.id == rank.now.loader), live[0] if live else None)
-    rows = current.state.workers if current else []
+    rows = loader.state.workers if (loader := rank.loader_in_use) else []
     if not rows or any(row.ready is None for row in rows):
         return units.UNKNOWN
     return f"{sum(row.ready or 0 for row in rows)}/{sum((row.outstanding or 0) + (row.parked or 0) for row in rows)}"

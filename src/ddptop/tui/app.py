@@ -81,7 +81,7 @@ class Viewer(App[None]):
     def on_shown(self, shown: Shown) -> None:
         self.view = shown.view
         if shown.messages:
-            self._message = " ".join(shown.messages)
+            self._message = shown.messages[-1]
             if self._message_timer is not None:
                 self._message_timer.stop()
             self._message_timer = self.set_timer(_MESSAGE_S + len(self._message) / 25, self._clear_message)
@@ -130,7 +130,7 @@ class Viewer(App[None]):
         self._draw()
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
-        return not (self._asking and action == "turn")
+        return not (self._asking and action in ("turn", "ask"))
 
     def action_open(self, name: str) -> None:
         self.query_one(ContentSwitcher).current = name

@@ -17,7 +17,8 @@ def _key(keys: str, action: str, shown: str = "", description: str = "") -> Bind
         action,
         description,
         key_display=shown,
-        priority=keys in ("tab,right", "shift+tab,left", "ctrl+c"),
+        # Priority bindings act before the next key is routed, so a quickly typed answer reaches its prompt.
+        priority=keys == "ctrl+c" or action.startswith(("turn", "ask")),
     )
 
 

@@ -160,6 +160,7 @@ class RankFacts:
     cores: int | None = None  # that it may run on
     threads: int | None = None  # in torch's intra-op pool
     killed_workers: list[tuple[int, int | None, str]] = field(default_factory=list)  # pid, id and signal
+    in_profiler: bool = False  # starting or exporting a window of ours
     problems: list[str] = field(default_factory=list)  # hooks that are off, and why
 
 

@@ -1,0 +1,22 @@
+"""Each rank's recent past, as the part of its time that marked each second."""
+
+from __future__ import annotations
+
+from operator import sub
+
+from .periods import Parts
+from .state import RankState
+
+_BEATS_KEPT = 180
+_NOTABLE = 1 / 3
+
+
+def extend(rank: RankState, parts: Parts) -> None:
+    """The largest loss marks a beat if it took a third of it. Otherwise compute does."""
+    compute_us, *lost_us = map(sub, parts, rank.parts_us or Parts())
+    rank.parts_us, worst_us = tuple(parts), max(lost_us)
+    if (total_us := compute_us + sum(lost_us)) > 0:
+        mark = str(1 + lost_us.index(worst_us) if worst_us >= _NOTABLE * total_us else 0)
+    else:
+        mark = " " if rank.history else ""
+    rank.history = (rank.history + mark)[-_BEATS_KEPT:]
