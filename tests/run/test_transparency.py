@@ -44,7 +44,9 @@ def test_the_environment_gains_two_variables_and_nothing_else(sandbox):
 
 def test_arguments_reach_the_command_as_they_are(sandbox):
     words = ["--job", "a b", "$HOME", "", "--", "-h"]
-    done = sandbox.ddptop("run", "--", sys.executable, "-c", "import json, sys; print(json.dumps(sys.argv[1:]))", *words)
+    done = sandbox.ddptop(
+        "run", "--", sys.executable, "-c", "import json, sys; print(json.dumps(sys.argv[1:]))", *words
+    )
     assert json.loads(done.stdout) == words
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+from typing import Any
 
 from ..timeline.timeline import Timeline
 from . import screen
@@ -12,7 +13,7 @@ from .watch import inject, until_telling
 
 
 def run(options: argparse.Namespace) -> int:
-    live = open_live(options.job, detailed=True)
+    live: Any = open_live(options.job, True, options.hosts, options.via)
     if options.inject:
         inject(live)
     if options.once or not is_interactive():

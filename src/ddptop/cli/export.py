@@ -26,13 +26,11 @@ def run(options: argparse.Namespace) -> int:
     cursor = Cursor(archive)
     cursor.seek_end()
     final = cursor.snapshot()
-    cursor = Cursor(archive)
-    if archive.whole_from_us():
-        cursor.seek(archive.whole_from_us())
+    cursor.rewind()
     write = write_csv if options.format == "csv" else write_perfetto
     try:
         with _opened(options.output) as out:
-            write(out, final, unroll(cursor.model, archive.ticks(cursor.at_us)))
+            write(out, final, unroll(cursor.model, cursor.rest()))
     except BrokenPipeError:
         raise
     except OSError as error:

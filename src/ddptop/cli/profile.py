@@ -16,7 +16,7 @@ _LINES_SHOWN = 24
 
 
 def run(options: argparse.Namespace) -> int:
-    live = open_live(options.job)
+    live = open_live(options.job, False, getattr(options, "hosts", None), getattr(options, "via", None), direct=True)
     earlier = {number: rank.profile for number, rank in live.model.state.ranks.items()}
     live.send(Request("profile", options.ranks, options.steps))
     while not (live.answers and live.answers[-1].final):

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import atexit
 import sys
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, cast
 
 from ..findings.diagnose import Diagnosis, diagnose
 from ..recording.reader import is_recording
@@ -15,20 +17,53 @@ from ..timeline.sources import open_paths
 from ..wire import runtime
 from ..wire.errors import UserError
 from ..wire.text import printable
+from . import hostlist
 
 if TYPE_CHECKING:
-    from ..timeline.live import Live
+    from ..timeline.watched import Watched
 
 DEFAULT_RUNS = Path(runtime.DEFAULT_RUNS)
+_MERGE_S = 20
 
 
-def open_live(wanted: str | None, detailed: bool = False) -> Live:
+def open_live(
+    wanted: str | None, detailed: bool = False, hosts: str | None = None, via: str | None = None, direct: bool = False
+) -> Watched:
+    """`direct` is for a command that only talks to collectors, and has no use for a shared folder."""
     from ..collect import discovery
     from ..timeline.live import Live
+    from ..timeline.shared import Shared
 
-    live = Live(discovery.find(wanted), detailed)
-    live.connect()
-    return live
+    if hosts is not None:
+        return _open_hosts(wanted, hostlist.commands(via or hostlist.SSH, hostlist.expand(hosts)), detailed)
+    try:
+        jobs = discovery.find_all(wanted)
+    except UserError:
+        if not (allocated := hostlist.slurm_hosts(wanted)):
+            raise
+    else:
+        allocated = hostlist.slurm_hosts(wanted) if wanted in jobs[0].aliases else []
+        if len(allocated) < 2 and via is None:
+            if len(jobs) > 1 and (direct or len({job.recording for job in jobs}) > 1):
+                return _open_hosts(jobs[0].id, {"this host": []}, detailed)
+            live = (Live if direct else Shared)(jobs[0], detailed)
+            live.connect()
+            if isinstance(live, Shared):
+                live.await_others(_MERGE_S)
+            return live
+    if not allocated:
+        raise UserError("--via needs hosts to reach. Add --hosts, or give a SLURM job id as JOB.")
+    return _open_hosts(wanted, hostlist.commands(via or hostlist.srun(wanted or ""), allocated), detailed)
+
+
+def _open_hosts(wanted: str | None, commands: dict[str, list[str]], detailed: bool) -> Watched:
+    from ..timeline.cluster import Cluster
+    from ..timeline.pipes import RelayPipe
+
+    cluster = Cluster({host: partial(RelayPipe, via, wanted) for host, via in commands.items()}, detailed)
+    atexit.register(cluster.close)
+    cluster.connect()
+    return cluster
 
 
 def open_archive(targets: Sequence[str], attempt: int | None = None) -> Archive:
@@ -38,26 +73,35 @@ def open_archive(targets: Sequence[str], attempt: int | None = None) -> Archive:
     return open_paths(paths, attempt, _show_progress if sys.stderr.isatty() else None)
 
 
-def verdict(targets: Sequence[str], attempt: int | None = None) -> tuple[Diagnosis, list[str]]:
+def verdict(
+    targets: Sequence[str], attempt: int | None = None, hosts: str | None = None, via: str | None = None
+) -> tuple[Diagnosis, list[str]]:
     """The latest diagnosis of a running job or of files, with the notices of their source."""
     name = targets[0] if len(targets) == 1 else None
     # A folder that merely shares a job's name, as its checkpoints' may, does not hide the job.
     is_data = name is not None and (Path(name).is_file() or is_recording(name) or "/" in name)
-    if len(targets) <= 1 and attempt is None and not is_data:
+    is_job = len(targets) <= 1 and attempt is None and not is_data
+    remote = hosts is not None or via is not None
+    if remote and not is_job:
+        raise UserError(
+            "--hosts and --via are for one running job. A recording holds its nodes, and opens without them."
+        )
+    if is_job:
         try:
-            live = open_live(name, detailed=True)
+            live = open_live(name, True, hosts, via)
         except UserError:
-            if name is None or not (Path(name).exists() or is_recording(DEFAULT_RUNS / name)):
+            if name is None or remote or not (Path(name).exists() or is_recording(DEFAULT_RUNS / name)):
                 raise
         else:
             from .watch import until_telling
 
-            until_telling(live)
-            return diagnose(live.snapshot()), live.notices
+            until_telling(cast(Any, live))
+            return live.diagnosis(), live.notices
     if not targets:
         raise UserError("--attempt needs a recording. Name its folder.")
     cursor = Cursor(open_archive(targets, attempt))
     cursor.seek_end()
+    cursor.await_growth()
     return diagnose(cursor.snapshot()), cursor.archive.notices
 
 

@@ -10,11 +10,11 @@ import sys
 import time
 from collections import deque
 
-from ..recording.codec import unpack
+from ..recording.codec import Damaged, unpack
 from ..wire import runtime
 from . import protocol
 from .jobs import Job
-from .protocol import Hello, Request, Update, Welcome
+from .protocol import Hello, Request, Update
 
 
 def start_collector(job: Job) -> subprocess.Popen[bytes]:
@@ -63,7 +63,10 @@ class Link:
         self._inbox = protocol.Inbox(protocol.MAX_UPDATE_BYTES)
         self._frames: deque[bytes] = deque()
         connection.sendall(protocol.greeting() + protocol.frame(hello))
-        self.welcome = unpack(self._next_frame(timeout_s), Welcome)
+        welcome = unpack(self._next_frame(timeout_s), Update).welcome
+        if welcome is None:
+            raise Damaged("it sent no welcome")
+        self.welcome = welcome
 
     def receive(self, timeout_s: float) -> Update | None:
         try:

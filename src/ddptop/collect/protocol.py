@@ -1,7 +1,8 @@
 """What a collector and a viewer say on their socket.
 
 Each side opens with a greeting that holds its version. Then come frames: a length and a packed value.
-The viewer sends a `Hello` and then `Request`s; the collector a `Welcome` and then `Update`s.
+The viewer sends a `Hello` and then `Request`s. The collector sends `Update`s, of which the first holds a
+`Welcome`. A relay speaks for all the collectors of a job on its host, in the same way.
 """
 
 from __future__ import annotations
@@ -27,24 +28,28 @@ class WrongVersion(Damaged):
 @dataclass
 class Hello:
     detailed: bool = False  # a person is watching, so sample every worker on every tick
-    merging: bool = False  # one node of several: its summary is of no use, but its recent ticks are
+    past_s: int = 0  # a node's totals cannot be merged with others', so ask for this many seconds of its ticks
 
 
 @dataclass
 class Welcome:
-    state: bytes = b""  # the model so far
-    incidents: bytes = b""
-    ticks: list[Tick] = field(default_factory=list)
+    state: bytes  # the model before `ticks`
+    incidents: bytes
+    ticks: list[bytes] = field(default_factory=list)  # each packed
     output: list[str] = field(default_factory=list)
+    node: str = ""
+    now_us: int = 0  # by the node's clock
+    recording: bytes = b""  # its folder
 
 
 @dataclass
 class Request:
-    op: str  # "stacks", "focus", "profile" or "end"
+    op: str  # "stacks", "focus", "profile", "inject", "end", or "recap" for another `Welcome`
     ranks: list[int] = field(default_factory=list)
     steps: int = 0
     targets: list[tuple[int, int, int]] = field(default_factory=list)  # rank, loader and worker
     exit_code: int | None = None
+    node: str | None = None  # for a relay: the one collector that is meant
 
 
 @dataclass
@@ -54,6 +59,8 @@ class Update:
     answer: str | None = None  # to a request
     failed: bool = False
     final: bool = False  # the last answer to that request
+    welcome: Welcome | None = None
+    nodes: list[str] | None = None  # from a relay: the collectors whose welcomes will follow
 
 
 def greeting() -> bytes:
@@ -61,31 +68,37 @@ def greeting() -> bytes:
 
 
 def frame(message: object) -> bytes:
-    data = pack(message)
+    return framed(pack(message))
+
+
+def framed(data: bytes) -> bytes:
     return _LENGTH.pack(len(data)) + data
 
 
 class Inbox:
     """Cuts a stream into frames. Raises Damaged at anything else."""
 
-    def __init__(self, max_bytes: int) -> None:
+    def __init__(self, max_bytes: int, noise_bytes: int = 0) -> None:
+        """`noise_bytes` may come before the greeting, as a remote shell's start-up files may print."""
+        self.greeted = False
         self._max_bytes = max_bytes
+        self._noise_bytes = noise_bytes
         self._buffer = bytearray()
-        self._greeted = False
 
     def feed(self, data: bytes) -> list[bytes]:
         buffer = self._buffer
         buffer += data
-        if not self._greeted:
-            if len(buffer) < _GREETING.size:
-                return []
-            magic, version = _GREETING.unpack_from(buffer)
-            if magic != _MAGIC:
+        if not self.greeted:
+            start = buffer.find(_MAGIC, 0, self._noise_bytes + len(_MAGIC))
+            if start < 0 and len(buffer) >= self._noise_bytes + len(_MAGIC):
                 raise Damaged("the other side is not ddptop")
+            if start < 0 or len(buffer) < start + _GREETING.size:
+                return []
+            _, version = _GREETING.unpack_from(buffer, start)
             if version != VERSION:
                 raise WrongVersion(f"the other side speaks protocol {version}, and this ddptop speaks {VERSION}")
-            del buffer[: _GREETING.size]
-            self._greeted = True
+            del buffer[: start + _GREETING.size]
+            self.greeted = True
         frames = []
         while len(buffer) >= _LENGTH.size:
             (length,) = _LENGTH.unpack_from(buffer)

@@ -90,9 +90,10 @@ class Server:
             for frame in viewer.inbox.feed(data):
                 if viewer.hello is None:
                     viewer.hello = unpack(frame, Hello)
-                    viewer.unsent += protocol.frame(self._welcome(viewer.hello))
-                else:
-                    self._handle(viewer, unpack(frame, Request))
+                elif (request := unpack(frame, Request)).op != "recap":
+                    self._handle(viewer, request)
+                    continue
+                viewer.unsent += protocol.frame(Update(welcome=self._welcome(viewer.hello)))
         except (OSError, Damaged):
             self._drop(viewer)
 

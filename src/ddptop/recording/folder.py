@@ -16,6 +16,8 @@ from .reader import Recording, is_recording
 
 __all__ = ["TRACES", "claim", "file_stem"]
 
+_COARSE_S = 2  # some file systems keep times no finer
+
 
 def claim(folder: Path, job_id: str, node: str, rejoin: bool) -> int:
     """The attempt that this node is to record. Raises UserError if the folder is unusable or taken."""
@@ -23,11 +25,14 @@ def claim(folder: Path, job_id: str, node: str, rejoin: bool) -> int:
         _check_job(folder, job_id, rejoin)
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        attempt = _choose_attempt(folder, node, _file_system_time_s(folder))
+        before_s, shared_s, after_s = time.time(), _file_system_time_s(folder), time.time()
+        agree = before_s - _COARSE_S < shared_s < after_s + _COARSE_S
+        skew_us = 0 if agree else int((shared_s - after_s) * 1e6)
+        attempt = _choose_attempt(folder, node, shared_s)
         place = layout.node_folder(folder, attempt, file_stem(node))
         place.mkdir(parents=True, exist_ok=True)
         name = layout.new_name(layout.CLAIM, time.time_ns() // 1000)
-        segment.write_whole(place / str(name), segment.Header(node, attempt, job_id, liveness.this_process()))
+        segment.write_whole(place / str(name), segment.Header(node, attempt, job_id, liveness.this_process(), skew_us))
     except OSError as error:
         cause = "it is a file, not a folder" if os.path.isfile(folder) else error.strerror
         raise UserError(f"cannot record into {folder}: {cause}. Choose another folder with --out.") from error

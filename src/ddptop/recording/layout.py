@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 TRACES = "traces"
 TEMPORARY_SUFFIX = ".tmp"
+ALL_NODES = "(all nodes)"  # in place of a node's name: the writer of summaries of the whole job
 
 # Kinds of segment, which are also their suffixes.
 CLAIM = "claim"

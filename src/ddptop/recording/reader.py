@@ -29,6 +29,7 @@ class Recording:
         self.folder = folder
         self._tracks: dict[Path, Track] = {}
         self._nodes: dict[Path, str] = {}
+        self._skews_us: dict[str, int] = {}
         self._notices: dict[str, str] = {}
         self._job_id = self._find_job_id()
 
@@ -59,6 +60,14 @@ class Recording:
         """The first and last at_us, thinned time included."""
         return self._track_of(attempt, node).bounds()
 
+    def skew_us(self, node: str) -> int:
+        """How far the file system's clock was ahead of the node's as its run began. 0 if they agreed."""
+        if node not in self._skews_us:
+            attempts = reversed(layout.attempt_numbers(self.folder))
+            claims = (self._track_of(attempt, node).claim() for attempt in attempts)
+            self._skews_us[node] = next((claim.skew_us for claim in claims if claim), 0)
+        return self._skews_us[node]
+
     def thinned_until_us(self, attempt: int, node: str) -> int | None:
         """The time of the last tick deleted. An earlier summary does not join up with the ticks left."""
         return self._track_of(attempt, node).thinned_until_us()
@@ -88,7 +97,8 @@ class Recording:
                 if not track.has_samples() or not (header := next(track.headers(), None)):
                     continue
                 self._nodes[place] = header.node
-            yield self._nodes[place]
+            if self._nodes[place] != layout.ALL_NODES:
+                yield self._nodes[place]
 
     def _find_job_id(self) -> str:
         headers = (header for place in _places(self.folder) for header in self._track(place).headers())

@@ -43,6 +43,7 @@ class Header:
     attempt: int
     job: str | None = None
     process: str | None = None  # see `liveness.this_process`
+    skew_us: int = 0  # in a claim: the file system's clock less the node's
 
 
 class Chunk(NamedTuple):

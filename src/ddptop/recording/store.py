@@ -81,7 +81,7 @@ class Store:
         finished = self._open.pop(kind)
         if kind == layout.LIVE and finished.size:
             self._chores += repack(finished), thin(self._folder, self._node, self._max_bytes)
-            self._thin_at_next_state = True
+        self._thin_at_next_state = True
 
 
 def _is_finished(current: Appender, entry: Entry, max_bytes: int) -> bool:

@@ -49,6 +49,9 @@ class Track:
         for tick in islice(self.ticks(-1), _TICKS_TRIED):
             yield segment.Header(tick.node, tick.attempt, tick.job.id if tick.job else None)
 
+    def claim(self) -> segment.Header | None:
+        return next((segment.read_header(self._place / str(name)) for name in self._named(layout.CLAIM)), None)
+
     def thinned_until_us(self) -> int | None:
         return max((name.last_us for name in self._named(layout.THINNED)), default=None)
 

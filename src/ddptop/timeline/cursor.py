@@ -6,20 +6,26 @@ import time
 from collections.abc import Iterator
 
 from ..model.model import Model
-from ..model.snapshot import Snapshot
+from ..model.snapshot import STALE_US, Snapshot
 from ..wire.samples import Tick
-from .archive import FOREVER_US, Archive
+from .archive import FOREVER_US, Archive, Feed, PlainFeed
 
-_ABANDONED_US = 5_000_000
 _NEAR_US = 15_000_000  # playing this far is quicker than starting from a summary
+_GROWTH_S = 2.5  # a writer adds a tick each second
+_SKEW_US = 3_600_000_000  # a recording that seems older than this is old, whatever the clocks
 
 
 class Cursor:
     def __init__(self, archive: Archive) -> None:
         self.archive = archive
-        self.model = Model()
-        self._ticks: Iterator[Tick] = iter(())
-        self._next: Tick | None = None
+        self._feed: Feed = PlainFeed(Model(), lambda after_us: iter(()))
+        self._placed = False
+        self._whole_from_us = 0
+        self._grew: tuple[int, float] | None = None  # the latest tick that was seen to arrive, and when
+
+    @property
+    def model(self) -> Model:
+        return self._feed.model
 
     @property
     def at_us(self) -> int:
@@ -27,18 +33,18 @@ class Cursor:
 
     def snapshot(self) -> Snapshot:
         """At the end of a recording that was never closed, the data is as old as it is."""
-        now_us = time.time_ns() // 1000
-        abandoned = now_us - self.at_us > _ABANDONED_US and self._peek() is None
-        return self.model.snapshot(now_us if abandoned else None)
+        age_us = self._age_us()
+        abandoned = age_us > STALE_US and self._feed.next_us() is None
+        return self.model.snapshot(self.at_us + age_us if abandoned else None)
 
     def seek(self, at_us: int) -> None:
         """Stand on the last tick at or before this time, or on the first if there is none."""
-        whole_from_us = self.archive.whole_from_us()
+        self._whole_from_us = whole_from_us = self.archive.whole_from_us()
         if not (self.at_us and whole_from_us <= self.at_us <= at_us < self.at_us + _NEAR_US):
-            self._stand(self.archive.model_before(at_us))
+            self._stand(self.archive.feed_before(at_us))
         if self.at_us < whole_from_us <= at_us:
             self._stand(self._first_summary_from(whole_from_us))
-        while self.at_us >= whole_from_us and (tick := self._peek()) is not None and tick.at_us <= at_us:
+        while self.at_us >= whole_from_us and (next_us := self._feed.next_us()) is not None and next_us <= at_us:
             self.step()
         if not self.at_us:
             self.step()
@@ -51,45 +57,77 @@ class Cursor:
         low_us, high_us = self.archive.bounds() or (0, 0)
         while high_us - low_us > _NEAR_US:
             middle_us = (low_us + high_us) // 2
-            if _steps(self.archive.model_before(middle_us, with_incidents=False)) < step:
+            if _steps(self.archive.feed_before(middle_us, with_incidents=False).model) < step:
                 low_us = middle_us
             else:
                 high_us = middle_us
-        self._stand(self.archive.model_before(low_us))
-        while _steps(self.model) < step and self.step():
+        self._stand(self.archive.feed_before(low_us))
+        while (not self.at_us or _steps(self.model) < step) and self.step():
             pass
 
     def step(self) -> bool:
         """Go on by one tick, or in thinned time by one summary. False at the end."""
-        if self.at_us < self.archive.whole_from_us():
+        if not self._placed:
+            self._stand(self.archive.feed_before(0))
+        if self.at_us < self._whole_from_us:
             self._stand(self._first_summary_from(self.at_us + 1))
             return True
-        tick = self._peek()
-        if tick is not None:
-            self.model.apply(tick)
-            self._next = None
-        return tick is not None
+        if self._feed.next_us() is None:
+            return False
+        tick = self._feed.pop()
+        self.model.apply(tick)
+        return True
 
-    def _stand(self, model: Model) -> None:
-        self.model, self._ticks, self._next = model, iter(()), None
+    def follow(self) -> bool:
+        """From the end, go on to the new end. Whether the archive had grown."""
+        if (successor := self.archive.successor()) is not None:
+            self.archive = successor
+            self._stand(successor.feed_before(FOREVER_US))
+            self.seek_end()
+        elif not self.step():
+            return False
+        while self.step():
+            pass
+        self._grew = (self.at_us, time.monotonic())
+        return True
 
-    def _first_summary_from(self, from_us: int) -> Model:
+    def await_growth(self) -> None:
+        """A recording that seems abandoned may only come from a clock that is minutes behind this one."""
+        deadline = time.monotonic() + _GROWTH_S
+        while STALE_US < self._age_us() < _SKEW_US and time.monotonic() < deadline:
+            if all(node.end for node in self.model.state.nodes.values()) or self.follow():
+                return
+            time.sleep(0.2)
+
+    def rest(self) -> Iterator[Tick]:
+        """The ticks from here on, each of which the caller must apply to the model."""
+        while self._feed.next_us() is not None:
+            yield self._feed.pop()
+
+    def rewind(self) -> None:
+        """Stand before the first tick that has not been thinned away."""
+        self._stand(self.archive.feed_before(0))
+        if self._whole_from_us:
+            self.seek(self._whole_from_us)
+
+    def _age_us(self) -> int:
+        if self._grew is not None and self._grew[0] == self.at_us:
+            return int((time.monotonic() - self._grew[1]) * 1e6)
+        return time.time_ns() // 1000 - self.at_us
+
+    def _stand(self, feed: Feed) -> None:
+        self._feed, self._placed, self._whole_from_us = feed, True, self.archive.whole_from_us()
+
+    def _first_summary_from(self, from_us: int) -> Feed:
         low_us, high_us = from_us, (self.archive.bounds() or (0, from_us))[1]
         while high_us - low_us > 500_000:
             middle_us = (low_us + high_us) // 2
-            found_us = self.archive.model_before(middle_us, with_incidents=False).state.at_us
+            found_us = self.archive.feed_before(middle_us, with_incidents=False).model.state.at_us
             low_us, high_us = (low_us, found_us) if found_us >= from_us else (middle_us, high_us)
-        model = self.archive.model_before(high_us)
-        model.state.at_us = max(model.state.at_us, from_us)  # every later summary is damaged
-        return model
-
-    def _peek(self) -> Tick | None:
-        if self._next is None:
-            self._next = next(self._ticks, None)
-        if self._next is None:  # the recording may have grown
-            self._ticks = self.archive.ticks(self.at_us)
-            self._next = next(self._ticks, None)
-        return self._next
+        feed = self.archive.feed_before(high_us)
+        if feed.model.state.at_us < from_us:  # every later summary is damaged
+            feed.model.state.at_us = max(from_us, self._whole_from_us)
+        return feed
 
 
 def _steps(model: Model) -> int:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import os
+import time
 from concurrent.futures import TimeoutError as FutureTimeout
 from pathlib import Path
 
@@ -12,12 +14,13 @@ from ..collect.protocol import Hello, Welcome
 from ..findings.diagnose import diagnose, suspects
 from ..model.model import Model
 from ..recording.codec import pack
-from ..recording.reader import Recording
 from ..recording.writer import Writer
 from ..wire.errors import UserError
 from ..wire.samples import Tick
-from .archive import Recorded
+from .backlog import Backlog
 from .cursor import Cursor
+from .mailbox import Mailbox
+from .recorded import open_node
 
 SUMMARY_EVERY_US = 30_000_000
 
@@ -59,6 +62,10 @@ class Keeper:
             model, summarized = in_thread(lambda: _resume(job)).result(timeout=3)
         writer = Writer(Path(job.recording), job.node, job.max_bytes) if job.recording else None
         self._recorder = Recorder(writer, model, summarized)
+        self._job = job
+        self._backlog = Backlog(model.state)
+        self._mailbox = Mailbox(Path(job.recording)) if job.recording else None
+        self.stacks_wanted = False
         self.attempt = max(job.attempt, model.state.attempt)
         self.hung = False
         self.suspects: dict[tuple[int, int, int], bool] = {}
@@ -69,13 +76,25 @@ class Keeper:
         return (writer and writer.problem) or ""
 
     def take(self, tick: Tick) -> None:
+        self._backlog.add(tick, self._recorder.model.state)
         self._recorder.take(tick)
         diagnosis = diagnose(self._recorder.model.snapshot())
         self.hung, self.suspects = diagnosis.state == "hung", suspects(diagnosis)
+        ask = self._mailbox.take() if self._mailbox and diagnosis.snapshot.unseen else None
+        self.stacks_wanted = bool(ask and ask.stacks)
+        self.suspects.update({each: True for each in (ask.focus if ask else ()) if each[0] in diagnosis.snapshot.ranks})
 
     def welcome(self, hello: Hello) -> Welcome:
         model = self._recorder.model
-        return Welcome(pack(model.state), pack(list(model.incidents)))
+        state, ticks = self._backlog.last(hello.past_s) if hello.past_s else (pack(model.state), [])
+        return Welcome(
+            state,
+            pack(list(model.incidents)),
+            ticks,
+            node=self._job.node,
+            now_us=time.time_ns() // 1000,
+            recording=os.fsencode(self._job.recording or ""),
+        )
 
     def close(self) -> None:
         if self._recorder.writer is not None:
@@ -84,11 +103,9 @@ class Keeper:
 
 def _resume(job: Job) -> tuple[Model, int]:
     """Go on from where an earlier collector of this job stopped."""
-    recording = Recording(Path(job.recording)) if job.recording else None
-    attempts = [each for each in recording.attempts() if job.node in recording.nodes(each)] if recording else []
-    if recording is None or not attempts or attempts[-1] < job.attempt:
+    archive = open_node(Path(job.recording), job.node, job.attempt) if job.recording else None
+    if archive is None:
         return Model(), 0
-    archive = Recorded(recording, attempts[-1], job.node)
     cursor = Cursor(archive)
     cursor.seek_end()
     return cursor.model, len(archive.marks())

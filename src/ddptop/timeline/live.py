@@ -6,43 +6,39 @@ import contextlib
 import os
 import subprocess
 import time
-from collections import deque
 from pathlib import Path
 
 from ..collect import client
 from ..collect.jobs import Job
 from ..collect.output import append_output
-from ..collect.protocol import Hello, Request, Update, WrongVersion
+from ..collect.protocol import Hello, Request, WrongVersion
 from ..model.model import Model
-from ..model.snapshot import Snapshot
 from ..model.state import Incident, State
 from ..recording.codec import Damaged, unpack
 from ..wire import runtime
 from ..wire.errors import UserError
-from .archive import Archive, open_recording
+from .archive import Archive
 from .cursor import Cursor
+from .recorded import open_node
+from .sources import open_recording
+from .watched import Watched
 
 _RETRY_S = 1.0
-_OUTPUT_KEPT = 5000
 
 
-class Live:
+class Live(Watched):
     def __init__(self, job: Job, detailed: bool = False) -> None:
+        super().__init__()
         self.job = job
-        self.model = Model()
-        self.output: deque[str] = deque(maxlen=_OUTPUT_KEPT)
-        self.answers: deque[Update] = deque()
-        self.notices: list[str] = []
+        self._notices: list[str] = []
         self._hello = Hello(detailed)
         self._link: client.Link | None = None
-        self._heard = time.monotonic()
         self._retry_at = 0.0
         self._failures = 0
 
     @property
-    def ended(self) -> bool:
-        nodes = self.model.state.nodes.values()
-        return bool(nodes) and all(node.end for node in nodes)
+    def notices(self) -> list[str]:
+        return self._notices
 
     @property
     def connected(self) -> bool:
@@ -61,12 +57,11 @@ class Live:
                 f"the collector of job {self.job.id} does not answer ({error}). If it is stopped, "
                 f"resume it with `kill -CONT`; {log} has its errors."
             ) from error
-        self._link, self._heard, self.notices = link, time.monotonic(), []
+        self._link, self._heard, self._notices = link, time.monotonic(), []
         self.output.clear()
         self.output.extend(welcome.output)
 
     def poll(self, timeout_s: float) -> bool:
-        """Take what the collector has sent, waiting this long for it. Whether anything came."""
         if self._link is None:
             return self._reconnect(timeout_s)
         changed = False
@@ -80,13 +75,8 @@ class Live:
                 if update.answer is not None:
                     self.answers.append(update)
         except (OSError, Damaged):
-            self.close()
+            self._disconnect()
         return changed
-
-    def wait_for_tick(self, timeout_s: float) -> None:
-        at_us, deadline = self.model.state.at_us, time.monotonic() + timeout_s
-        while self.model.state.at_us == at_us and not self.ended and time.monotonic() < deadline:
-            self.poll(0.1)
 
     def catch_up(self) -> None:
         """For a job that ended out of touch. If no collector saw that, a new one reads what the rings hold."""
@@ -97,28 +87,28 @@ class Live:
                 self._read_recording()
 
     def _read_recording(self) -> None:
-        if (archive := self.archive()) is not None:
-            cursor = Cursor(archive)
-            cursor.seek_end()
-            if cursor.at_us > self.model.state.at_us and cursor.model.state.attempt >= self.job.attempt:
-                self.model = cursor.model
-
-    def snapshot(self) -> Snapshot:
-        silent_s = time.monotonic() - self._heard
-        return self.model.snapshot(self.model.state.at_us + int(silent_s * 1e6) if silent_s > 2 else None)
+        job = self.job
+        with contextlib.suppress(UserError):
+            if job.recording and (archive := open_node(Path(job.recording), job.node, job.attempt)) is not None:
+                cursor = Cursor(archive)
+                cursor.seek_end()
+                if cursor.at_us > self.model.state.at_us:
+                    self.model = cursor.model
 
     def send(self, request: Request) -> None:
         if self._link is not None:
             self._link.send(request)
 
     def archive(self) -> Archive | None:
-        """The job's past, if its recording can be read from here."""
         try:
             return open_recording(Path(self.job.recording)) if self.job.recording else None
         except UserError:
             return None
 
     def close(self) -> None:
+        self._disconnect()
+
+    def _disconnect(self) -> None:
         if self._link is not None:
             self._link.close()
             self._link = None
@@ -134,7 +124,7 @@ class Live:
             self.connect(timeout_s=5)
         except UserError:
             gone = not self.job.is_running()
-            self.notices = [
+            self._notices = [
                 "The job is gone, and its collector too." if gone else "The collector does not answer. Trying again."
             ]
         return True

@@ -5,9 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from ..recording.reader import is_recording
+from ..recording.attempts import Members, job_attempts
+from ..recording.reader import Recording, is_recording
 from ..wire.errors import UserError
-from .archive import Archive, Imported, open_recording
+from .archive import Archive, Imported
+from .merged import Merged
+from .recorded import Recorded
 
 Progress = Callable[[int, int, str], None]
 
@@ -24,3 +27,30 @@ def open_paths(paths: Sequence[Path], attempt: int | None = None, progress: Prog
     from ..kineto.ticks import read_traces  # numpy takes a while to import
 
     return Imported(read_traces(paths, progress))
+
+
+def open_recording(folder: Path, attempt: int | None = None) -> Archive:
+    """The latest attempt, unless another is named."""
+    recording = Recording(folder)
+    attempts = job_attempts(recording)
+    if not attempts:
+        raise UserError(f"{folder} holds no samples yet. If the job is starting, try again in a moment.")
+    if attempt is not None and attempt not in attempts:
+        raise UserError(f"{folder} has no attempt {attempt}. It has: {', '.join(map(str, attempts))}.")
+    return _open_attempt(recording, attempts, attempt)
+
+
+def _open_attempt(recording: Recording, attempts: dict[int, Members], wanted: int | None) -> Archive:
+    number = max(attempts) if wanted is None else wanted
+    members = attempts[number]
+
+    def successor() -> Archive | None:
+        recording.refresh()
+        now = job_attempts(recording)
+        current = now.get(max(now, default=0) if wanted is None else wanted, members)
+        return None if current == members else _open_attempt(recording, now, wanted)
+
+    if len(members) > 1:
+        return Merged(recording, number, members, successor)
+    [(node, own_number)] = members.items()
+    return Recorded(recording, own_number, node, successor)

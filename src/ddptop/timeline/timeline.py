@@ -11,14 +11,15 @@ from datetime import datetime, timedelta
 from ..collect.collector import DEFAULT_STEPS
 from ..collect.protocol import Request
 from ..findings.diagnose import Diagnosis, diagnose
-from ..model.model import Model
+from ..model.snapshot import Snapshot
 from ..wire.errors import UserError
 from .archive import Archive, Mark
 from .cursor import Cursor
-from .live import Live
+from .watched import Watched
 
 _SPEEDS = (0.25, 0.5, 1, 2, 4, 8, 16, 32, 64)
 _FOLLOW_S = 1.0
+_SAMPLE_US = 1_000_000
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ class View:
 class Timeline:
     """Not thread-safe: one thread polls it and carries out the user's moves."""
 
-    def __init__(self, live: Live | None = None, archive: Archive | None = None) -> None:
+    def __init__(self, live: Watched | None = None, archive: Archive | None = None) -> None:
         self.messages: list[str] = []
         self._live = live
         self._cursor = None if archive is None else Cursor(archive)
@@ -70,14 +71,15 @@ class Timeline:
         self._drawn = time.monotonic()
         live, cursor = self._live, self._cursor
         if live is not None and self._mode == "live":
-            diagnosis, notices = diagnose(live.snapshot()), live.notices
+            diagnosis, notices = live.diagnosis(), live.notices
+            self._note(diagnosis.snapshot)
         elif self._frozen is not None:
             diagnosis, notices = self._frozen, []
         else:
             assert cursor is not None
             diagnosis, notices = diagnose(cursor.snapshot()), cursor.archive.notices
-        if live is not None:
-            self._note(live.model)
+            if live is not None:
+                self._note(live.snapshot(), cursor.model.state.first_us)
         output = None if live is None else list(live.output)
         return View(diagnosis, self._mode, self._speed, self._bounds_us, sorted(self._marks), notices, output)
 
@@ -94,10 +96,11 @@ class Timeline:
 
     def step(self, forward: bool) -> None:
         cursor = self._rewindable()
-        if forward:
+        # Each of several nodes has its own tick in a second, and one sample is one from each.
+        at_us, reach_us = cursor.at_us, _SAMPLE_US if len(cursor.model.state.nodes) > 1 else 1
+        cursor.seek(at_us + reach_us if forward else at_us - reach_us)
+        if forward and cursor.at_us == at_us:
             cursor.step()
-        else:
-            cursor.seek(cursor.at_us - 1)
         self._asked_us = cursor.at_us
 
     def skip(self, seconds: float) -> None:
@@ -135,9 +138,7 @@ class Timeline:
         self._frozen, self._mode = None, "live"
         if self._live is None and self._cursor is not None:
             self._cursor.seek_end()
-            self._note(self._cursor.model)
-            self._asked_us = self._cursor.at_us
-            self._mode = "paused" if self._cursor.model.snapshot().ended else "following"
+            self._reach_end(self._cursor)
 
     def take_stacks(self) -> None:
         self._ask(Request("stacks"), "Stacks can be taken of a live job only. These are the recorded ones.")
@@ -159,10 +160,13 @@ class Timeline:
             archive = self._live.archive()
             self._cursor = None if archive is None else Cursor(archive)
             if self._cursor is None:
-                self._frozen = diagnose(self._live.snapshot())
+                self._frozen = self._live.diagnosis()
             else:
-                self._marks.update(self._cursor.archive.marks())
-                self._seek(self._live.model.state.at_us)
+                # A merge of collectors may differ from the recording's by milliseconds, so marks come from one.
+                self._cursor.seek(self._live.snapshot().at_us)
+                self._marks = set(self._cursor.archive.marks())
+                self._bounds_us = (0, 0)
+                self._reach_end(self._cursor)
         self._mode = "paused"
 
     def _rewindable(self) -> Cursor:
@@ -188,20 +192,25 @@ class Timeline:
     def _follow(self) -> bool:
         if self._cursor is None or self._mode != "following":
             return False
-        before_us = self._cursor.at_us
-        while self._cursor.step():
-            self._note(self._cursor.model)
-            self._asked_us = self._cursor.at_us
-        if self._cursor.model.snapshot().ended:
-            self._mode = "paused"
-        return self._cursor.at_us != before_us
+        if not self._cursor.follow():
+            return self._cursor.snapshot().age_us > 0  # its age shows, and grows
+        self._reach_end(self._cursor)
+        return True
 
-    def _note(self, model: Model) -> None:
-        """Learn the run's extent and incidents from a model that stands at its end."""
-        if self._bounds_us[0] not in (0, model.state.first_us):
-            self._marks.clear()  # a new attempt
-        self._bounds_us = (model.state.first_us, model.state.at_us)
-        self._marks.update(Mark(each.at_us, each.for_us) for each in model.incidents)
+    def _reach_end(self, cursor: Cursor) -> None:
+        snapshot = cursor.model.snapshot()
+        self._note(snapshot)
+        self._asked_us = cursor.at_us
+        self._mode = "paused" if snapshot.ended else "following"
+
+    def _note(self, snapshot: Snapshot, first_us: int = 0) -> None:
+        """Learn the run's extent and incidents from a snapshot of its end."""
+        first_us = first_us or snapshot.first_us
+        if self._bounds_us[0] not in (0, first_us):
+            self._marks = set(self._cursor.archive.marks() if self._cursor and self._mode != "live" else ())
+        self._bounds_us = (first_us, snapshot.at_us)
+        if snapshot.first_us == first_us:
+            self._marks.update(Mark(each.at_us, each.for_us) for each in snapshot.incidents)
 
 
 def _parse_time(text: str, first_us: int, last_us: int) -> int:
