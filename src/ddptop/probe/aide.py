@@ -8,8 +8,10 @@ import contextlib
 import gc
 import json
 import os
+import re
 import signal
 import sys
+import warnings
 from collections.abc import Callable
 from types import FrameType
 from typing import Any
@@ -23,6 +25,28 @@ _MAX_DEPTH = 100
 
 Handler = Callable[[dict[str, Any]], object]
 
+_started_in = [0]  # the pid of the process that has the thread
+_fork_filters: list[Any] = []
+
+
+def install() -> None:
+    if sys.version_info >= (3, 12):
+        # Releases differ in whether they count threads before or after the hooks that follow a fork.
+        hook = guard.guarded("keeping fork quiet", _excuse_thread)
+        os.register_at_fork(before=hook, after_in_parent=hook)
+
+
+def _excuse_thread() -> None:
+    """Python warns of a fork beside another thread. Where that thread is ours alone, it must not."""
+    # filterwarnings() would also make every warning that has been shown once appear again.
+    filters: Any = warnings.filters
+    if _fork_filters and (ours := _fork_filters.pop()) in filters:
+        filters.remove(ours)
+    if _started_in[0] == os.getpid() and len(os.listdir("/proc/self/task")) == 2:
+        message = re.compile(rf"This process \(pid={os.getpid()}\) is multi-threaded")
+        _fork_filters.append(("ignore", message, DeprecationWarning, None, 0))
+        filters.insert(0, _fork_filters[0])
+
 
 def start(writer: ring.RingWriter, handlers: dict[str, Handler], thread: Callable[[], int | None]) -> None:
     """Serve requests: JSON lines on a FIFO. A handler's result, if any, goes on the reply board."""
@@ -34,12 +58,15 @@ def start(writer: ring.RingWriter, handlers: dict[str, Handler], thread: Callabl
     handlers = {**handlers, "stack": lambda request: frames_of(_current_frame(thread()))}
     busy = _thread.allocate_lock()
     # A raw thread stays out of threading.enumerate(), which some jobs join or count.
-    _thread.start_new_thread(_serve, (fd, writer, handlers, busy))
+    _thread.start_new_thread(_serve, (fd, os.fstat(fd), writer, handlers, busy))
+    _started_in[0] = os.getpid()
     atexit.register(_quiesce, busy, os.getpid())
     _admit_tracer(folder)
 
 
-def _serve(fd: int, writer: ring.RingWriter, handlers: dict[str, Handler], busy: _thread.LockType) -> None:
+def _serve(
+    fd: int, fifo: os.stat_result, writer: ring.RingWriter, handlers: dict[str, Handler], busy: _thread.LockType
+) -> None:
     signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # they are for the job's own threads
 
     def answer(handler: Handler, request: dict[str, Any]) -> None:
@@ -48,13 +75,13 @@ def _serve(fd: int, writer: ring.RingWriter, handlers: dict[str, Handler], busy:
             writer.post(ring.REPLY, {"id": request.get("id"), "result": result})
 
     guards = {name: guard.guarded(f"the {name} request", answer) for name in handlers}
-    with contextlib.suppress(OSError, ValueError):  # the job may close descriptors that it does not know
-        while data := os.read(fd, 65536):
+    # The job may close descriptors that it does not know, and use their numbers for files of its own.
+    with contextlib.suppress(OSError):
+        while os.path.samestat(fifo, os.fstat(fd)) and (data := os.read(fd, 65536)):
             for line in dict.fromkeys(data.splitlines()):  # requests pile up while the GIL is held
-                request = json.loads(line)
-                if request.get("op") in handlers:
-                    with busy:
-                        guards[request["op"]](handlers[request["op"]], request)
+                with contextlib.suppress(ValueError, TypeError, KeyError), busy:  # pass over what is no request
+                    request = json.loads(line)
+                    guards[request["op"]](handlers[request["op"]], request)
 
 
 def _quiesce(busy: _thread.LockType, pid: int) -> None:
@@ -77,7 +104,9 @@ def _current_frame(thread: int | None) -> FrameType | None:
 def frames_of(frame: FrameType | None, depth: int = _MAX_DEPTH) -> list[tuple[str, int, str]]:
     frames: list[tuple[str, int, str]] = []
     while frame is not None and len(frames) < depth:
-        frames.append((frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name))
+        code = frame.f_code
+        # As py-spy names it: with its class, on the Pythons that record that.
+        frames.append((code.co_filename, frame.f_lineno or 0, getattr(code, "co_qualname", code.co_name)))
         frame = frame.f_back
     return frames
 

@@ -89,6 +89,7 @@ def _enter_wait(args: Args, kwargs: object) -> int | None:
 
 
 def _enter_rendezvous(args: Args, kwargs: dict[str, Any]) -> int | None:
+    private.enable_flight_recorder()  # as late as possible, so that a size that the script sets stands
     if not can_block():
         return None
     for name in ("rank", "world_size"):

@@ -4,19 +4,22 @@ from __future__ import annotations
 
 import gc
 import sys
+from collections.abc import Callable
 from threading import get_ident
 from typing import Any
 
+from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from ..wire.codes import BACKWARD, COMPILE, COMPUTE_PHASES, FORWARD, GC, HOST, OPTIMIZER
 from . import ddp, devices, private
-from .guard import guarded, wrap
+from .guard import Guard, guarded, wrap
 from .imports import after_import
 from .private import Target
 from .rank import NO_SYNC, rank
 
 Args = tuple[Any, ...]
+Token = tuple[int, int]  # the phase to go back to, and the model's id
 
 # Younger collections take microseconds. Python 3.14 has two generations where others have three.
 _OLD_GENERATION = 1 if sys.version_info >= (3, 14) else 2
@@ -28,7 +31,11 @@ class _State:
 
     def reset(self) -> None:
         self.first_model = 0
+        self.met_module = False
+        self.has_loss = False  # the latest forward returned it
+        self.compiled_calls: list[Token | None] = []
         self.optimizer_depth = 0
+        self.before_optimizer = HOST
         self.stepped: set[int] = set()
         self.batches_at_step = -1
         self.interrupted: dict[int, int] = {}  # GC or COMPILE to the phase that it broke into
@@ -39,45 +46,83 @@ _state = _State()
 
 def install() -> None:
     rank.resets.append(_state.reset)
-    wrap("timing forward", Target("torch.nn", "Module.__call__"), _enter_forward, _leave_forward)
+    wrap("timing forward", Target("torch.nn", "Module.__call__"), _enter_module, _leave_forward)
     wrap("timing backward", private.RUN_BACKWARD, _enter_backward, _leave_backward)
-    register_optimizer_step_pre_hook(guarded("timing the optimizer", _enter_optimizer))
-    register_optimizer_step_post_hook(guarded("counting steps", _leave_optimizer))
+    optimizer = Guard("timing the optimizer and counting steps")
+    register_optimizer_step_pre_hook(guarded(optimizer, _enter_optimizer))
+    register_optimizer_step_post_hook(guarded(optimizer, _leave_optimizer))
     gc.callbacks.append(guarded("timing garbage collection", _on_gc))
     after_import(private.DYNAMO_CALLBACKS, guarded("timing compilation", _hook_compiler))
+    after_import(private.DYNAMO_FRAMES, guarded("timing compiled functions", _hook_compiled_functions))
 
 
 def _hook_compiler() -> None:
     # Registered callbacks would be dropped by torch.compiler.reset(); these stay.
-    wrap("timing compilation", private.COMPILE_START, lambda args, kwargs: _interrupt(COMPILE))
-    wrap("timing compilation", private.COMPILE_END, lambda args, kwargs: _resume(COMPILE))
+    guard = Guard("timing compilation")
+    wrap(guard, private.COMPILE_START, lambda args, kwargs: _interrupt(COMPILE))
+    wrap(guard, private.COMPILE_END, lambda args, kwargs: _resume(COMPILE))
 
 
-def _enter_forward(args: Args, kwargs: object) -> tuple[int, int] | None:
-    """Only the outermost module call counts. An optimizer's closure may hold one."""
+def _hook_compiled_functions() -> None:
+    """A compiled function calls no module, as its modules have become part of its graph."""
+    guard = Guard("timing compiled functions")
+    begin, end = guarded(guard, _enter_compiled), guarded(guard, _leave_compiled)
+
+    def watch(context: Any, result: object) -> None:
+        model = id(context)
+
+        def enter() -> Callable[[], None]:
+            begin(model)
+            return end
+
+        private.around_compiled_calls(context, enter)
+
+    wrap(guard, private.COMPILE_CONTEXT, lambda args, kwargs: args[0], watch)
+
+
+def _enter_compiled(model: int) -> None:
+    if get_ident() == rank.thread:
+        _state.compiled_calls.append(_enter_forward(model, None) if rank.phase in (HOST, OPTIMIZER) else None)
+
+
+def _leave_compiled() -> None:
+    if get_ident() == rank.thread and _state.compiled_calls and (token := _state.compiled_calls.pop()):
+        _leave_forward(token, None)
+
+
+def _enter_module(args: Args, kwargs: object) -> Token | None:
+    """Only the outermost call counts. An optimizer's closure may hold one."""
     phase = rank.phase
     if (phase != HOST and phase != OPTIMIZER) or get_ident() != rank.thread:
         return None
+    return _enter_forward(id(args[0]), args[0])
+
+
+def _enter_forward(model: int, module: Any) -> Token | None:
+    phase = rank.phase
     if not rank.started and not rank.start():
         return None
     if rank.between_steps is not None and phase == HOST:
         rank.between_steps()
-    if not _state.first_model:
-        _meet_model(args[0])
-    devices.observe_model(args[0])
+    if not _state.met_module:
+        _meet_model(model, module)
+    if module is not None:
+        devices.observe_model(module)
     rank.switch(FORWARD)
-    return phase, id(args[0])
+    return phase, model
 
 
-def _meet_model(model: Any) -> None:
-    _state.first_model = id(model)
+def _meet_model(model: int, module: Any) -> None:
+    _state.first_model = _state.first_model or model
+    _state.met_module = module is not None
     # A model that is spread over ranks may be given the same batch on each, on purpose.
-    if any(type(parameter).__name__ == "DTensor" for parameter in model.parameters()):
+    if module is not None and any(type(parameter).__name__ == "DTensor" for parameter in module.parameters()):
         rank.note_model_parallel()
 
 
-def _leave_forward(token: tuple[int, int], result: object) -> None:
+def _leave_forward(token: Token, result: Any) -> None:
     phase, model = token
+    _state.has_loss = not result.ndim if type(result) is Tensor else _holds_loss(result)
     if rank.steps or rank.facts["loaders"] or model != _state.first_model:
         rank.switch(phase)
     else:  # with neither a loader nor an optimizer, each call of the model is a batch
@@ -85,16 +130,26 @@ def _leave_forward(token: tuple[int, int], result: object) -> None:
         rank.switch(phase, NO_SYNC)
 
 
-def _enter_backward(args: Args, kwargs: object) -> tuple[int, ddp.Marker | None] | None:
+def _holds_loss(result: object) -> bool:
+    if isinstance(result, dict):
+        return dict.get(result, "loss") is not None
+    return type(result) is tuple and any(type(each) is Tensor and not each.ndim for each in result[:4])
+
+
+def _enter_backward(args: Args, kwargs: dict[str, Any]) -> tuple[int, ddp.Marker | None] | None:
     phase = rank.phase
     if phase == BACKWARD:  # reentrant checkpointing
         ddp.watch_nested_backward(args[0])
         return None
-    if (phase != HOST and phase != OPTIMIZER) or not _on_training_thread():
+    # A module or a compiled function may hold the whole step, but autograd.grad() in one is part of its forward.
+    if not (phase in (HOST, OPTIMIZER) or (phase == FORWARD and kwargs.get("accumulate_grad"))):
+        return None
+    if not _on_training_thread():
         return None
     devices.observe_loss(args[0])
     rank.backwards += 1
-    rank.phase = FORWARD  # what leads up to a backward is the loss, though no module may compute it
+    if not _state.has_loss:
+        rank.phase = FORWARD  # what led up to this was the loss, though no module computed it
     rank.switch(BACKWARD)
     return phase, ddp.watch_backward(args[0])
 
@@ -116,25 +171,31 @@ def _on_training_thread() -> bool:
 def _enter_optimizer(optimizer: object, args: object, kwargs: object) -> None:
     if not _on_training_thread():
         return
-    if rank.phase == HOST:
+    if _state.optimizer_depth and private.optimizer_steps_running() <= 1:
         _state.optimizer_depth = 0  # a step that raised never left
+    if rank.phase == HOST or (rank.phase == FORWARD and not _state.optimizer_depth):
+        _state.before_optimizer = rank.phase
         rank.switch(OPTIMIZER)
     _state.optimizer_depth += 1
 
 
 def _leave_optimizer(optimizer: object, args: object, kwargs: object) -> None:
-    if get_ident() != rank.thread or not rank.started:
+    if get_ident() != rank.thread or not _state.optimizer_depth:
         return
     _state.optimizer_depth -= 1
-    if _state.optimizer_depth > 0:
+    if _state.optimizer_depth:
         return
     # Several optimizers that share a batch make one step.
-    if id(optimizer) in _state.stepped or rank.batches != _state.batches_at_step:
+    is_new = id(optimizer) in _state.stepped or rank.batches != _state.batches_at_step
+    if is_new:
         _state.stepped.clear()
         _state.batches_at_step = rank.batches
         rank.steps += 1
     _state.stepped.add(id(optimizer))
-    rank.switch(HOST if rank.phase == OPTIMIZER else rank.phase, NO_SYNC)
+    if rank.phase == OPTIMIZER:
+        rank.switch(_state.before_optimizer, NO_SYNC)
+    elif is_new:  # one optimizer for each parameter, run from within backward
+        rank.switch(rank.phase, NO_SYNC)
 
 
 def _on_gc(event: str, info: dict[str, int]) -> None:

@@ -59,6 +59,15 @@ class Marker:
         self._handle = None
         return self._sync if rank.phase == BLOCKED else None
 
+    def reduce_all(self) -> None:
+        """Under static_graph, the first backward sends no bucket until it has ended."""
+        if self._handle is not None and rank.phase == BACKWARD:
+            self._block(self.seq() + 1)
+
+    def _block(self, seq: int) -> None:
+        self._sync = (self.group.key, seq, _GRADIENTS, self.nbytes)
+        collectives.enter(self._sync)
+
     def _queue_at_end(self, gradients: object) -> None:
         private.queue_after_backward(self._at_end)
 
@@ -72,8 +81,7 @@ class Marker:
             waited = rank.sync[:2] == (self.group.key, seq) and not collectives.is_in_flight(rank.sync)
             if not waited:
                 self.collectives = seq - self._seq_before
-                self._sync = (self.group.key, seq, _GRADIENTS, self.nbytes)
-                collectives.enter(self._sync)
+                self._block(seq)
 
     def _computed_nested(self) -> None:
         """DDP waits at the end of whichever backward makes its last bucket ready, a nested one too."""
@@ -87,6 +95,7 @@ _markers: weakref.WeakKeyDictionary[Any, Marker] = weakref.WeakKeyDictionary()
 def install() -> None:
     rank.resets.append(_forget)
     wrap("timing DDP's gradient wait", private.DDP_PRE_FORWARD, _before_forward)
+    wrap("timing DDP's gradient wait", private.DDP_DELAYED_REDUCE, _before_delayed_reduce)
     wrap("timing DDP's buffer broadcast", private.DDP_SYNC_BUFFERS, _enter_buffers, _leave)
     wrap("timing DDP's set-up", private.DDP_REBUILD_BUCKETS, _enter_rebuild, _leave)
     wrap("timing DDP's set-up", private.DDP_SETUP, lambda args, kwargs: _enter(args[0], _SETUP), _leave)
@@ -128,6 +137,11 @@ def _before_forward(args: Args, kwargs: object) -> None:
         Marker.latest = marker
     if marker.rebuilding:
         marker.rebuilding = private.will_rebuild_buckets(ddp)
+
+
+def _before_delayed_reduce(args: Args, kwargs: object) -> None:
+    if Marker.latest is not None:
+        Marker.latest.reduce_all()
 
 
 def _enter(process_group: Any, op: int) -> tuple[int, Any, int] | None:

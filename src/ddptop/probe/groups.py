@@ -58,7 +58,6 @@ _generations: Counter[str] = Counter()
 
 def install() -> None:
     rank.resets += [_groups.clear, _generations.clear]
-    private.enable_flight_recorder()
     rank.requests["flight"] = _unfinished
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import signal
 from collections.abc import Callable
@@ -12,15 +13,21 @@ from . import private
 RAISED = object()  # the result that `after` gets when the wrapped call raised
 
 problems: list[str] = []
-listeners: list[Callable[[], None]] = []
+listeners: list[Callable[[], None]] = []  # hear of each new problem
+recoveries: list[Callable[[], None]] = []  # undo what a hook that failed may have left half done
 
 
 def report(feature: str, reason: object) -> None:
     text = f"{feature} is off: {reason}"[:300]
     if text not in problems:
         problems.append(text)
-        for listener in listeners:
-            listener()
+        _call_all(listeners)
+
+
+def _call_all(functions: list[Callable[[], None]]) -> None:
+    for function in functions:
+        with contextlib.suppress(Exception):  # it may rest on the very thing that failed
+            function()
 
 
 def _from_signal_handler(error: BaseException) -> bool:
@@ -39,6 +46,8 @@ def _from_signal_handler(error: BaseException) -> bool:
 
 
 class Guard:
+    """Hooks that are wrong without each other share one, and so go off together."""
+
     __slots__ = ("feature", "on")
 
     def __init__(self, feature: str) -> None:
@@ -49,12 +58,13 @@ class Guard:
         if _from_signal_handler(error):
             raise error
         self.on = False
+        _call_all(recoveries)
         report(self.feature, repr(error))
 
 
-def guarded(feature: str, function: Callable[..., object]) -> Callable[..., None]:
+def guarded(feature: str | Guard, function: Callable[..., object]) -> Callable[..., None]:
     """`function` as a callback that returns nothing, never raises, and stays out of compiled graphs."""
-    guard = Guard(feature)
+    guard = Guard(feature) if isinstance(feature, str) else feature
     is_compiling = private.is_dynamo_compiling
 
     def callback(*args: Any) -> None:
@@ -69,19 +79,20 @@ def guarded(feature: str, function: Callable[..., object]) -> Callable[..., None
 
 
 def wrap(
-    feature: str,
+    feature: str | Guard,
     target: private.Target,
     before: Callable[..., Any],
     after: Callable[[Any, Any], None] | None = None,
 ) -> None:
     """Call `before(args, kwargs)` around a torch function and, unless it gave None, `after(it, result)`."""
+    guard = Guard(feature) if isinstance(feature, str) else feature
     try:
         owner, name = private.resolve(target)
         original = getattr(owner, name)
     except (AttributeError, KeyError):
-        report(feature, f"this torch has no {target.path}")
+        guard.on = False
+        report(guard.feature, f"this torch has no {target.path}")
         return
-    guard = Guard(feature)
     is_compiling = private.is_dynamo_compiling
 
     def ddptop_hook(*args: Any, **kwargs: Any) -> Any:

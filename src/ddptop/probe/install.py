@@ -9,7 +9,7 @@ from types import CodeType, FunctionType
 
 import torch
 
-from . import collectives, compute, ddp, devices, groups, guard, loaders, private, window, worker
+from . import aide, collectives, compute, ddp, devices, groups, guard, loaders, private, window, worker
 from .rank import rank
 
 _MARK = "_ddptop_probed"
@@ -20,12 +20,13 @@ def install() -> None:
         return
     setattr(torch, _MARK, True)
     guard.listeners.append(rank.publish)
-    os.register_at_fork(after_in_child=rank.after_fork)
+    guard.recoveries.append(rank.recover)
+    os.register_at_fork(after_in_child=guard.guarded("following forks", rank.after_fork))
     guard.guarded("hiding from torch.compile", _hide_from_dynamo)()
     if guard.problems:
         rank.open()  # to report that, as hooks that torch.compile can see would slow the job
         return
-    parts = [compute, devices, loaders, worker, window]
+    parts = [aide, compute, devices, loaders, worker, window]
     if torch.distributed.is_available():
         parts += [groups, collectives, ddp]
     for part in parts:

@@ -16,12 +16,14 @@ from ..wire.codes import COMPUTE_PHASES, DATA, EPOCH_START, HOST
 from . import private, window
 from .aide import frames_of
 from .batches import fingerprint, first_tensor_size
-from .guard import RAISED, wrap
+from .guard import RAISED, guarded, wrap
+from .imports import after_import
 from .private import Target
 from .rank import NO_SYNC, rank
 
 Args = tuple[Any, ...]
 
+_FEATURE = "timing the DataLoader"
 _MAX_LOADERS = 24
 _PASSES_KEPT = 3
 _KILLED = re.compile(r"\(pid (\d+)\) is killed by signal: ([^.]+)")
@@ -48,6 +50,7 @@ class _Entry:
         self.facts = {"id": number, **facts, "passes": [], "epochs": 0}
         self.origin: weakref.ref[_Origin] | None = None
         self.iterator: weakref.ref[Any] | None = None
+        self.announced = False  # whether the collector has been told of that iterator's workers
         self.current: dict[str, Any] | None = None  # the pass being fingerprinted
         self.backwards_before = 0
         self.pids: list[int] = []  # of its workers
@@ -59,21 +62,29 @@ _entries: list[_Entry] = []
 
 
 def install() -> None:
-    feature = "timing the DataLoader"
     rank.resets.append(_entries.clear)
     rank.requests["queues"] = lambda request: _post_queues()
-    wrap(feature, Target("torch.utils.data", "DataLoader.__init__"), lambda args, kwargs: args[0], _made)
-    wrap(feature, Target("torch.utils.data", "DataLoader.__iter__"), _enter_iter, _leave_iter)
-    wrap(feature, private.ITERATOR_INIT, lambda args, kwargs: args if len(args) > 1 else None, _iterator_made)
-    wrap(feature, private.ITERATOR_NEXT, _enter_next, _leave_next)
+    _hook_class("torch.utils.data", "DataLoader")
+    stateful = private.STATEFUL_LOADER  # it overrides both methods, and calls neither of torch's
+    after_import(stateful, guarded(_FEATURE, lambda: _hook_class(stateful, "StatefulDataLoader")))
+    wrap(_FEATURE, private.ITERATOR_INIT, lambda args, kwargs: args if len(args) > 1 else None, _iterator_made)
+    wrap(_FEATURE, private.ITERATOR_NEXT, _enter_next, _leave_next)
     wrap("reporting killed workers", private.WORKER_CHECK, lambda args, kwargs: True, _workers_checked)
+
+
+def _hook_class(module: str, name: str) -> None:
+    wrap(_FEATURE, Target(module, f"{name}.__init__"), lambda args, kwargs: args[0], _made)
+    wrap(_FEATURE, Target(module, f"{name}.__iter__"), _enter_iter, _leave_iter)
 
 
 def _made(loader: Any, result: object) -> None:
     # Kept beside the loader, not on it, so that it still pickles without the probe.
     if id(loader) not in _origins:
         weakref.finalize(loader, _origins.pop, id(loader), None).atexit = False
-    _origins[id(loader)] = _Origin(loader, frames_of(sys._getframe(2), depth=12))
+    # A framework may make the loader far below the user's line, and the board has room for few frames.
+    frames = frames_of(sys._getframe(2))
+    stack = frames[:4] + [frame for frame in frames[4:] if "-packages/" not in frame[0]][:6]
+    _origins[id(loader)] = _Origin(loader, stack)
 
 
 def _iterator_made(args: Args, result: object) -> None:
@@ -110,6 +121,7 @@ def _entry_of(iterator: Any) -> _Entry:
         origin.entry, entry.origin = entry, weakref.ref(origin)
     if entry.iterator is None or entry.iterator() is not iterator:
         entry.iterator = weakref.ref(iterator)  # a strong one would keep its workers alive
+        entry.announced = False
     return entry
 
 
@@ -145,6 +157,9 @@ def _enter_next(args: Args, kwargs: object) -> tuple[int, _Entry, int] | None:
     position = private.batches_yielded(iterator)
     if position == 0:
         _begin_pass(entry, iterator)
+    if position == 0 or not entry.announced:  # a resumed iterator begins in the middle
+        entry.announced = True
+        _post_queues()
     rank.loader = entry.id
     rank.worker = private.owing_worker(iterator.__dict__)
     rank.switch(DATA if position else EPOCH_START)
@@ -186,7 +201,6 @@ def _begin_pass(entry: _Entry, iterator: Any) -> None:
         }
         entry.backwards_before = rank.backwards
     rank.publish()
-    _post_queues()
 
 
 def _end_fingerprints(entry: _Entry) -> None:

@@ -1,4 +1,4 @@
-"""Every private torch API that the probe touches. docs/architecture.md lists the versions tried.
+"""Every private torch API that the probe touches. docs/probe.md lists the versions that it was run on.
 
 A name that is missing raises where it is used, and the guard turns off that one feature.
 """
@@ -9,7 +9,7 @@ import json
 import os
 import sys
 from collections.abc import Callable
-from types import CodeType
+from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 import torch
@@ -37,17 +37,23 @@ _LOADER = "torch.utils.data.dataloader"
 _LOADER_PARTS = "torch.utils.data._utils"
 _PROFILER = "torch.autograd.profiler"
 DYNAMO_CALLBACKS = "torch._dynamo.callback"
+DYNAMO_FRAMES = "torch._dynamo.eval_frame"
+STATEFUL_LOADER = "torchdata.stateful_dataloader.stateful_dataloader"
+STATEFUL_WORKER = "torchdata.stateful_dataloader.worker"
 
 RUN_BACKWARD = Target("torch.autograd", "_engine_run_backward")
 COMPILE_START = Target(DYNAMO_CALLBACKS, "CompilationCallbackHandler.run_start_callbacks")
 COMPILE_END = Target(DYNAMO_CALLBACKS, "CompilationCallbackHandler.run_end_callbacks")
+COMPILE_CONTEXT = Target(DYNAMO_FRAMES, "OptimizeContext.__init__")
 DDP_SETUP = Target(_DDP, "_verify_param_shape_across_processes")
 DDP_PRE_FORWARD = Target(_DDP, "DistributedDataParallel._pre_forward")
 DDP_SYNC_BUFFERS = Target(_DDP, "DistributedDataParallel._sync_buffers")
 DDP_REBUILD_BUCKETS = Target("torch.distributed", "Reducer._rebuild_buckets")
+DDP_DELAYED_REDUCE = Target("torch.distributed", "Reducer._delay_all_reduce")
 ITERATOR_INIT = Target(_LOADER, "_BaseDataLoaderIter.__init__")
 ITERATOR_NEXT = Target(_LOADER, "_BaseDataLoaderIter.__next__")
 WORKER_LOOP = Target(f"{_LOADER_PARTS}.worker", "_worker_loop")
+STATEFUL_WORKER_LOOP = Target(STATEFUL_WORKER, "_worker_loop")
 MAP_FETCH = Target(f"{_LOADER_PARTS}.fetch", "_MapDatasetFetcher.fetch")
 ITERABLE_FETCH = Target(f"{_LOADER_PARTS}.fetch", "_IterableDatasetFetcher.fetch")
 WORKER_CHECK = Target(f"{_LOADER_PARTS}.signal_handling", "_error_if_any_worker_fails")
@@ -86,6 +92,21 @@ def hide_from_dynamo(code: CodeType, and_callees: bool) -> None:
         frames.set_code_exec_strategy(code, frames._FrameExecStrategy(skip, skip if and_callees else default))
     else:  # before 2.7
         frames.skip_code(code)
+
+
+def around_compiled_calls(context: Any, enter: Callable[[], Callable[[], None]]) -> None:
+    """Run `enter` before each call of what `context` compiles, and the function that it returns after."""
+    context.enter_exit_hooks.append(enter)
+
+
+def optimizer_steps_running() -> int:
+    """How many calls of `Optimizer.step` this thread is inside."""
+    count, file = 0, torch.optim.Optimizer.profile_hook_step.__code__.co_filename
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        count += frame.f_code.co_name == "wrapper" and frame.f_code.co_filename == file
+        frame = frame.f_back
+    return count
 
 
 def queue_after_backward(callback: Callable[[], None]) -> None:

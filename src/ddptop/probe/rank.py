@@ -55,6 +55,11 @@ class Rank:
         inert = self.thread is None or self.facts.get("joined")
         self.reset(None if inert else threading.get_ident())
 
+    def recover(self) -> None:
+        """The hook that would have ended the phase in progress may be off now."""
+        if threading.get_ident() == self.thread:
+            self.phase, self.switching = HOST, False
+
     def open(self) -> bool:
         """Show this process to the collector. Launchers and helpers that merely import torch never do."""
         if self.ring is not None:

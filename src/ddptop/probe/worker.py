@@ -15,13 +15,16 @@ from typing import Any
 import torch
 
 from ..wire import ring
-from ..wire.codes import DONE, FETCHING, IDLE, STARTING
+from ..wire.codes import DONE, FETCHING, IDLE, STARTING, UNKNOWN
 from ..wire.runtime import ASK_SUFFIX, JOB_VARIABLE
-from . import aide, private
-from .guard import RAISED, wrap
+from . import aide, guard, private
+from .guard import RAISED, guarded, wrap
+from .imports import after_import
 from .rank import open_ring, rank
 
 Args = tuple[Any, ...]
+
+_FEATURE = "watching DataLoader workers"
 
 
 class _Worker:
@@ -46,11 +49,22 @@ class _Worker:
 
 
 def install() -> None:
-    feature = "watching DataLoader workers"
-    os.register_at_fork(after_in_child=_forget)
-    wrap(feature, private.WORKER_LOOP, lambda args, kwargs: _become_worker(), _retire)
-    wrap(feature, private.ITERABLE_FETCH, _enter_fetch, _leave_fetch)
-    wrap(feature, private.MAP_FETCH, _enter_fetch, _leave_fetch)
+    os.register_at_fork(after_in_child=guarded(_FEATURE, _forget))
+    guard.recoveries.append(_disown_state)
+    _hook_loop(private.WORKER_LOOP)
+    after_import(private.STATEFUL_WORKER, guarded(_FEATURE, lambda: _hook_loop(private.STATEFUL_WORKER_LOOP)))
+    wrap(_FEATURE, private.ITERABLE_FETCH, _enter_fetch, _leave_fetch)
+    wrap(_FEATURE, private.MAP_FETCH, _enter_fetch, _leave_fetch)
+
+
+def _hook_loop(target: private.Target) -> None:
+    wrap(_FEATURE, target, lambda args, kwargs: _become_worker(), _retire)
+
+
+def _disown_state() -> None:
+    """A state that is no longer kept up would read as one endless fetch."""
+    if _Worker.current is not None:
+        _Worker.current.ring.show(monotonic_ns(), UNKNOWN)
 
 
 def _forget() -> None:
