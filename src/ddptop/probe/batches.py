@@ -17,14 +17,14 @@ _MAX_LEAVES = 2048
 
 def first_tensor_size(batch: Any) -> int:
     for _ in range(4):
-        if type(batch) is torch.Tensor:
-            return int(batch.numel())
-        if isinstance(batch, UserDict):
-            batch = batch.data
-        if isinstance(batch, dict):
-            batch = next(iter(dict.values(batch)), None)
-        elif type(batch) in (list, tuple) and batch:
+        kind = type(batch)
+        if (kind is list or kind is tuple) and batch:
             batch = batch[0]
+        elif kind is torch.Tensor:
+            size: int = batch.numel()
+            return size
+        elif isinstance(batch, (dict, UserDict)):
+            batch = next(iter(dict.values(batch if isinstance(batch, dict) else batch.data)), None)
         else:
             break
     return 0

@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from ..wire.codes import BLOCKED, COMPUTE_PHASES, FORWARD, HOST, OPS
-from . import groups, private
+from ..wire.codes import BACKWARD, BLOCKED, COMPUTE_PHASES, FORWARD, HOST, OPS
+from . import groups, private, side_streams
 from .guard import RAISED, wrap
 from .private import Target
 from .rank import NO_SYNC, SyncFields, rank
@@ -32,17 +32,21 @@ def install() -> None:
     wrap(feature, Target("torch.distributed", "Work.wait"), _enter_wait, leave)
     for module in ("torch.distributed", "torch.distributed.device_mesh"):
         wrap(feature, Target(module, "init_process_group"), _enter_rendezvous, _leave_rendezvous)
+    side_streams.install(can_block, enter, leave)
 
 
 def can_block() -> bool:
     phase = rank.phase
-    return (phase == HOST or phase in COMPUTE_PHASES) and get_ident() == rank.thread and rank.open()
+    if get_ident() != rank.thread:
+        # On CUDA, backward runs on a thread of autograd's while the training thread sleeps.
+        return phase == BACKWARD and private.is_in_backward()
+    return (phase == HOST or phase in COMPUTE_PHASES) and rank.open()
 
 
 def enter(sync: SyncFields) -> int:
     """Begin to wait in a collective. Returns the phase for `leave` to go back to."""
     phase = rank.phase
-    rank.sync = sync
+    rank.set_sync(sync)
     _unwaited[0] = NO_SYNC
     rank.switch(BLOCKED)
     return phase
@@ -76,8 +80,11 @@ def _leave_launch(token: tuple[int, Any, groups.Group, int], work: Any) -> None:
         group.skew += advanced
     elif not advanced:
         group.side_seq += 1
-        rank.sync = (group.side_key(), group.side_seq, op, nbytes)
-    if work is None or work is RAISED:  # NCCL ran it on the current stream, and there will be no wait()
+        rank.set_sync((group.side_key(), group.side_seq, op, nbytes))
+    if work is None and side_streams.defer(rank.sync):
+        _unwaited[0] = rank.sync
+        rank.switch(phase)
+    elif work is None or work is RAISED:  # NCCL ran it on the current stream, and there will be no wait()
         leave(phase, work)
     else:
         _launched[work] = _unwaited[0] = rank.sync
@@ -85,7 +92,10 @@ def _leave_launch(token: tuple[int, Any, groups.Group, int], work: Any) -> None:
 
 
 def _enter_wait(args: Args, kwargs: object) -> int | None:
-    return enter(_launched.pop(args[0], (0, 0, _WAIT, 0))) if can_block() else None
+    if not can_block():
+        return None
+    sync = _launched.pop(args[0], (0, 0, _WAIT, 0))
+    return None if side_streams.defer(sync) else enter(sync)
 
 
 def _enter_rendezvous(args: Args, kwargs: dict[str, Any]) -> int | None:

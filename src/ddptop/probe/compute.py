@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 import sys
+import traceback
 from collections.abc import Callable
 from threading import get_ident
 from typing import Any
@@ -12,15 +13,17 @@ from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from ..wire.codes import BACKWARD, COMPILE, COMPUTE_PHASES, FORWARD, GC, HOST, OPTIMIZER
-from . import ddp, devices, private
+from . import devices, private
+from .ddp import Marker
 from .guard import Guard, guarded, wrap
 from .imports import after_import
 from .private import Target
-from .rank import NO_SYNC, rank
+from .rank import NO_SYNC, Rank, rank
 
 Args = tuple[Any, ...]
 Token = tuple[int, int]  # the phase to go back to, and the model's id
 
+_BEFORE_FORWARD = frozenset({HOST, OPTIMIZER})
 # Younger collections take microseconds. Python 3.14 has two generations where others have three.
 _OLD_GENERATION = 1 if sys.version_info >= (3, 14) else 2
 
@@ -36,7 +39,7 @@ class _State:
         self.compiled_calls: list[Token | None] = []
         self.optimizer_depth = 0
         self.before_optimizer = HOST
-        self.stepped: set[int] = set()
+        self.first_optimizer = 0  # of the latest step
         self.batches_at_step = -1
         self.interrupted: dict[int, int] = {}  # GC or COMPILE to the phase that it broke into
 
@@ -82,7 +85,7 @@ def _hook_compiled_functions() -> None:
 
 def _enter_compiled(model: int) -> None:
     if get_ident() == rank.thread:
-        _state.compiled_calls.append(_enter_forward(model, None) if rank.phase in (HOST, OPTIMIZER) else None)
+        _state.compiled_calls.append(_enter_forward(model, None) if rank.phase in _BEFORE_FORWARD else None)
 
 
 def _leave_compiled() -> None:
@@ -92,8 +95,7 @@ def _leave_compiled() -> None:
 
 def _enter_module(args: Args, kwargs: object) -> Token | None:
     """Only the outermost call counts. An optimizer's closure may hold one."""
-    phase = rank.phase
-    if (phase != HOST and phase != OPTIMIZER) or get_ident() != rank.thread:
+    if rank.phase not in _BEFORE_FORWARD or get_ident() != rank.thread:
         return None
     return _enter_forward(id(args[0]), args[0])
 
@@ -136,30 +138,32 @@ def _holds_loss(result: object) -> bool:
     return type(result) is tuple and any(type(each) is Tensor and not each.ndim for each in result[:4])
 
 
-def _enter_backward(args: Args, kwargs: dict[str, Any]) -> tuple[int, ddp.Marker | None] | None:
+def _enter_backward(args: Args, kwargs: dict[str, Any]) -> tuple[int, Marker | None] | None:
     phase = rank.phase
     if phase == BACKWARD:  # reentrant checkpointing
-        ddp.watch_nested_backward(args[0])
+        if Marker.latest is not None and args[0]:
+            Marker.latest.watch_nested(args[0][0])
         return None
     # A module or a compiled function may hold the whole step, but autograd.grad() in one is part of its forward.
-    if not (phase in (HOST, OPTIMIZER) or (phase == FORWARD and kwargs.get("accumulate_grad"))):
+    if phase != HOST and phase != OPTIMIZER and not (phase == FORWARD and kwargs.get("accumulate_grad")):
         return None
-    if not _on_training_thread():
+    if (get_ident() != rank.thread or not rank.started) and not _becomes_training_thread():
         return None
     devices.observe_loss(args[0])
     rank.backwards += 1
     if not _state.has_loss:
         rank.phase = FORWARD  # what led up to this was the loss, though no module computed it
     rank.switch(BACKWARD)
-    return phase, ddp.watch_backward(args[0])
+    marker = Marker.latest
+    return phase, marker.watch(args[0][0]) if marker is not None and args[0] else None
 
 
-def _leave_backward(token: tuple[int, ddp.Marker | None], result: object) -> None:
+def _leave_backward(token: tuple[int, Marker | None], result: object) -> None:
     phase, marker = token
     rank.switch(phase, marker.finish() if marker else None)
 
 
-def _on_training_thread() -> bool:
+def _becomes_training_thread() -> bool:
     """The training thread is the main one, unless another is the first to train."""
     if get_ident() != rank.thread:
         if rank.thread is None or rank.backwards or rank.steps or rank.phase != HOST:
@@ -169,7 +173,7 @@ def _on_training_thread() -> bool:
 
 
 def _enter_optimizer(optimizer: object, args: object, kwargs: object) -> None:
-    if not _on_training_thread():
+    if (get_ident() != rank.thread or not rank.started) and not _becomes_training_thread():
         return
     if _state.optimizer_depth and private.optimizer_steps_running() <= 1:
         _state.optimizer_depth = 0  # a step that raised never left
@@ -186,12 +190,10 @@ def _leave_optimizer(optimizer: object, args: object, kwargs: object) -> None:
     if _state.optimizer_depth:
         return
     # Several optimizers that share a batch make one step.
-    is_new = id(optimizer) in _state.stepped or rank.batches != _state.batches_at_step
+    is_new = rank.batches != _state.batches_at_step or id(optimizer) == _state.first_optimizer
     if is_new:
-        _state.stepped.clear()
-        _state.batches_at_step = rank.batches
+        _state.first_optimizer, _state.batches_at_step = id(optimizer), rank.batches
         rank.steps += 1
-    _state.stepped.add(id(optimizer))
     if rank.phase == OPTIMIZER:
         rank.switch(_state.before_optimizer, NO_SYNC)
     elif is_new:  # one optimizer for each parameter, run from within backward
@@ -199,11 +201,16 @@ def _leave_optimizer(optimizer: object, args: object, kwargs: object) -> None:
 
 
 def _on_gc(event: str, info: dict[str, int]) -> None:
-    if info["generation"] >= _OLD_GENERATION and not rank.switching:
-        if event == "start":
-            _interrupt(GC)
-        else:
+    if info["generation"] >= _OLD_GENERATION:
+        if event != "start":
             _resume(GC)
+        elif not _is_switching():
+            _interrupt(GC)
+
+
+def _is_switching() -> bool:
+    """A collection can begin anywhere, even in the middle of a change of phase."""
+    return any(frame.f_code is Rank.switch.__code__ for frame, _ in traceback.walk_stack(sys._getframe()))
 
 
 def _interrupt(phase: int) -> None:

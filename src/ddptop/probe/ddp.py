@@ -6,17 +6,19 @@ A comm hook would be simpler, but a job can set only one, and it changes the rou
 from __future__ import annotations
 
 import weakref
+from collections.abc import Callable
 from threading import get_ident
 from typing import Any
 
 from ..wire.codes import BACKWARD, BLOCKED, OPS
 from . import collectives, groups, private
-from .guard import guarded, wrap
+from .guard import Guard, guarded, wrap
 from .rank import SyncFields, rank
 
 Args = tuple[Any, ...]
 
 _GRADIENTS, _BUFFERS, _SETUP = map(OPS.index, ("gradients", "buffers", "setup"))
+_gradient_wait = Guard("timing DDP's gradient wait")
 
 
 class Marker:
@@ -33,55 +35,53 @@ class Marker:
         self.nbytes = sum(p.numel() * p.element_size() for p in ddp.parameters() if p.requires_grad)
         self.collectives = 0  # in the last backward that had any
         self.rebuilding = True
+        self._watching = False
         self._seq_before = 0
         self._sync: SyncFields | None = None
-        self._handle: Any = None
-        self._at_end = guarded("timing DDP's gradient wait", self._computed)
-        self._at_nested_end = guarded("timing DDP's gradient wait", self._computed_nested)
-        self._queue = guarded("timing DDP's gradient wait", self._queue_at_end)
-        self._queue_nested = guarded("timing DDP's gradient wait", self._queue_at_nested_end)
+        self._hook_root = _at_end_of_backward(self._computed)
+        self._hook_nested_root = _at_end_of_backward(self._computed_nested)
 
     def seq(self) -> int:
         ddp = self.ddp()
-        return self._seq_before if ddp is None else self.group.seq(ddp.process_group)
+        return self._seq_before if ddp is None else private.sequence_number(ddp.process_group) - self.group.skew
 
-    def watch(self, node: Any) -> None:
-        self._seq_before = self.seq()
-        self._sync = None
-        self._handle = node.register_prehook(self._queue)
+    def watch(self, loss: Any) -> Marker | None:
+        root = getattr(loss, "grad_fn", None)
+        if root is None:
+            return None
+        try:
+            self._hook_root(root)
+            self._seq_before, self._sync, self._watching = self.seq(), None, True
+        except AttributeError as error:  # a private API is gone, which need not end the timing of backward
+            _gradient_wait.fail(error)
+            _forget()
+            rank.switch(BACKWARD)
+            return None
+        return self
 
-    def watch_nested(self, node: Any) -> None:
-        if self._handle is not None:
-            node.register_prehook(self._queue_nested)
+    def watch_nested(self, output: Any) -> None:
+        if self._watching and (root := getattr(output, "grad_fn", None)) is not None:
+            self._hook_nested_root(root)
 
     def finish(self) -> SyncFields | None:
-        self._handle.remove()
-        self._handle = None
+        self._watching = False  # the hook stays on a graph that is retained
         return self._sync if rank.phase == BLOCKED else None
 
     def reduce_all(self) -> None:
         """Under static_graph, the first backward sends no bucket until it has ended."""
-        if self._handle is not None and rank.phase == BACKWARD:
-            self._block(self.seq() + 1)
-
-    def _block(self, seq: int) -> None:
-        self._sync = (self.group.key, seq, _GRADIENTS, self.nbytes)
-        collectives.enter(self._sync)
-
-    def _queue_at_end(self, gradients: object) -> None:
-        private.queue_after_backward(self._at_end)
-
-    def _queue_at_nested_end(self, gradients: object) -> None:
-        private.queue_after_backward(self._at_nested_end)
+        if self._watching and rank.phase == BACKWARD:
+            self._sync = (self.group.key, self.seq() + 1, _GRADIENTS, self.nbytes)
+            collectives.enter(self._sync)
 
     def _computed(self) -> None:
-        seq = self.seq()
+        seq, latest = self.seq(), rank.sync
         # Under no_sync nothing was launched, or only collectives that have been waited for already.
-        if rank.phase == BACKWARD and seq > self._seq_before:
-            waited = rank.sync[:2] == (self.group.key, seq) and not collectives.is_in_flight(rank.sync)
-            if not waited:
+        if seq > self._seq_before and rank.phase == BACKWARD and self._watching:
+            key = self.group.key
+            if latest[1] != seq or latest[0] != key or collectives.is_in_flight(latest):
                 self.collectives = seq - self._seq_before
-                self._block(seq)
+                self._sync = (key, seq, _GRADIENTS, self.nbytes)
+                collectives.enter(self._sync)
 
     def _computed_nested(self) -> None:
         """DDP waits at the end of whichever backward makes its last bucket ready, a nested one too."""
@@ -89,34 +89,22 @@ class Marker:
             self._computed()
 
 
+def _at_end_of_backward(function: Callable[[], None]) -> Callable[[Any], None]:
+    """Gives a function that takes the root of a graph."""
+    queue, callback = private.backward_queue(), guarded(_gradient_wait, function)
+    return private.node_hooker(guarded(_gradient_wait, lambda gradient: queue(callback)))
+
+
 _markers: weakref.WeakKeyDictionary[Any, Marker] = weakref.WeakKeyDictionary()
 
 
 def install() -> None:
     rank.resets.append(_forget)
-    wrap("timing DDP's gradient wait", private.DDP_PRE_FORWARD, _before_forward)
-    wrap("timing DDP's gradient wait", private.DDP_DELAYED_REDUCE, _before_delayed_reduce)
+    wrap(_gradient_wait, private.DDP_PRE_FORWARD, _before_forward)
+    wrap("timing static_graph's first wait", private.DDP_DELAYED_REDUCE, _before_delayed_reduce)
     wrap("timing DDP's buffer broadcast", private.DDP_SYNC_BUFFERS, _enter_buffers, _leave)
     wrap("timing DDP's set-up", private.DDP_REBUILD_BUCKETS, _enter_rebuild, _leave)
     wrap("timing DDP's set-up", private.DDP_SETUP, lambda args, kwargs: _enter(args[0], _SETUP), _leave)
-
-
-def watch_backward(outputs: Any) -> Marker | None:
-    marker = Marker.latest
-    node = _root(outputs) if marker else None
-    if marker is None or node is None:
-        return None
-    marker.watch(node)
-    return marker
-
-
-def watch_nested_backward(outputs: Any) -> None:
-    if Marker.latest is not None and (node := _root(outputs)) is not None:
-        Marker.latest.watch_nested(node)
-
-
-def _root(outputs: Any) -> Any:
-    return getattr(outputs[0], "grad_fn", None) if outputs else None
 
 
 def _forget() -> None:
@@ -126,17 +114,17 @@ def _forget() -> None:
 
 def _before_forward(args: Args, kwargs: object) -> None:
     ddp, marker = args[0], Marker.latest
+    if marker is not None and marker.ddp() is ddp and not marker.rebuilding:
+        return
     if get_ident() != rank.thread or not (rank.started or rank.start()):
         return
-    if marker is None or marker.ddp() is not ddp:
-        marker = _markers.get(ddp)
-        if marker is None:
-            marker = _markers[ddp] = Marker(ddp)
-            rank.facts["replicas"] = marker.group.key
-            rank.publish()
-        Marker.latest = marker
-    if marker.rebuilding:
-        marker.rebuilding = private.will_rebuild_buckets(ddp)
+    marker = _markers.get(ddp)
+    if marker is None:
+        marker = _markers[ddp] = Marker(ddp)
+        rank.facts["replicas"] = marker.group.key
+        rank.publish()
+    Marker.latest = marker
+    marker.rebuilding = private.will_rebuild_buckets(ddp)
 
 
 def _before_delayed_reduce(args: Args, kwargs: object) -> None:
@@ -157,7 +145,7 @@ def _leave(token: tuple[int, Any, int], result: object) -> None:
     if groups.known(process_group).seq(process_group) > seq:
         collectives.leave(phase, result)
     else:  # it had nothing to send
-        rank.sync = (rank.sync[0], seq, rank.sync[2], 0)
+        rank.set_sync((rank.sync[0], seq, rank.sync[2], 0))
         rank.phase = phase
         rank.switch(phase)
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from ..wire.ranges import to_ranges
-from . import private
+from . import devices, private
 from .cuda_clock import Capture
 from .rank import rank
 
@@ -19,7 +19,7 @@ class Group:
     def __init__(self, group: Any) -> None:
         try:
             members = torch.distributed.get_process_group_ranks(group)
-            self.backend = str(torch.distributed.get_backend(group))
+            self.backend = str(torch.distributed.get_backend_config(group))
         except (KeyError, ValueError, RuntimeError):  # made without torch.distributed's own functions
             members, self.backend = [], ""
         self.name = str(group.group_name)
@@ -75,7 +75,9 @@ def _unfinished(request: object) -> list[tuple[int, int, str]] | None:
     oldest: dict[str, tuple[int, int, str]] = {}
     groups = {group.name: group for group in _groups.copy().values()}
     for nccl in {"nccl" in group.backend for group in groups.values()}:
-        for entry in private.unfinished_collectives(nccl):
+        with devices.on_own_device():
+            entries = private.unfinished_collectives(nccl)
+        for entry in entries:
             group = groups.get(entry["process_group"][0])
             if group is not None and not entry.get("is_p2p"):
                 seq = entry["collective_seq_id"] - group.skew

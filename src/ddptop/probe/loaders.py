@@ -6,6 +6,7 @@ import re
 import signal
 import sys
 import weakref
+from collections.abc import Callable
 from threading import get_ident
 from typing import Any
 
@@ -50,7 +51,8 @@ class _Entry:
         self.facts = {"id": number, **facts, "passes": [], "epochs": 0}
         self.origin: weakref.ref[_Origin] | None = None
         self.iterator: weakref.ref[Any] | None = None
-        self.announced = False  # whether the collector has been told of that iterator's workers
+        self.announced: Callable[[], Any] = lambda: None  # gives the iterator whose workers the collector knows of
+        self.has_workers = facts["num_workers"] > 0
         self.current: dict[str, Any] | None = None  # the pass being fingerprinted
         self.backwards_before = 0
         self.pids: list[int] = []  # of its workers
@@ -59,10 +61,11 @@ class _Entry:
 
 _origins: dict[int, _Origin] = {}
 _entries: list[_Entry] = []
+_reading: list[_Entry | None] = [None]  # of the latest batch
 
 
 def install() -> None:
-    rank.resets.append(_entries.clear)
+    rank.resets.append(_forget)
     rank.requests["queues"] = lambda request: _post_queues()
     _hook_class("torch.utils.data", "DataLoader")
     stateful = private.STATEFUL_LOADER  # it overrides both methods, and calls neither of torch's
@@ -70,6 +73,11 @@ def install() -> None:
     wrap(_FEATURE, private.ITERATOR_INIT, lambda args, kwargs: args if len(args) > 1 else None, _iterator_made)
     wrap(_FEATURE, private.ITERATOR_NEXT, _enter_next, _leave_next)
     wrap("reporting killed workers", private.WORKER_CHECK, lambda args, kwargs: True, _workers_checked)
+
+
+def _forget() -> None:
+    _entries.clear()
+    _reading[0] = None
 
 
 def _hook_class(module: str, name: str) -> None:
@@ -95,8 +103,7 @@ def _iterator_made(args: Args, result: object) -> None:
             _origins[id(loader)].stack = []
         iterator._ddptop_origin = _origins[id(loader)]
         if rank.phase == EPOCH_START and get_ident() == rank.thread:
-            rank.loader = _entry_of(iterator).id
-            rank.switch(EPOCH_START)
+            rank.wait_for_data(EPOCH_START, _entry_of(iterator).id, -1)
 
 
 def _entry_of(iterator: Any) -> _Entry:
@@ -121,7 +128,6 @@ def _entry_of(iterator: Any) -> _Entry:
         origin.entry, entry.origin = entry, weakref.ref(origin)
     if entry.iterator is None or entry.iterator() is not iterator:
         entry.iterator = weakref.ref(iterator)  # a strong one would keep its workers alive
-        entry.announced = False
     return entry
 
 
@@ -137,9 +143,7 @@ def _enter_iter(args: Args, kwargs: object) -> int | None:
         window.end_before_fork()
     phase = rank.phase
     origin = _origins.get(id(args[0]))
-    rank.loader = origin.entry.id if origin and origin.entry else -1
-    rank.worker = -1
-    rank.switch(EPOCH_START)
+    rank.wait_for_data(EPOCH_START, origin.entry.id if origin and origin.entry else -1, -1)
     return phase
 
 
@@ -148,21 +152,21 @@ def _leave_iter(phase: int, result: object) -> None:
 
 
 def _enter_next(args: Args, kwargs: object) -> tuple[int, _Entry, int] | None:
-    if not _can_wait():
-        return None
     iterator, phase = args[0], rank.phase
+    if (phase != HOST or get_ident() != rank.thread or not rank.started) and not _can_wait():
+        return None
     if rank.between_steps is not None and phase == HOST:
         rank.between_steps()
-    entry = _entry_of(iterator)
-    position = private.batches_yielded(iterator)
-    if position == 0:
-        _begin_pass(entry, iterator)
-    if position == 0 or not entry.announced:  # a resumed iterator begins in the middle
-        entry.announced = True
-        _post_queues()
-    rank.loader = entry.id
-    rank.worker = private.owing_worker(iterator.__dict__)
-    rank.switch(DATA if position else EPOCH_START)
+    entry, position = _reading[0], private.batches_yielded(iterator)
+    if not position or entry is None or entry.announced() is not iterator:
+        entry = _reading[0] = _entry_of(iterator)
+        if not position:
+            _begin_pass(entry, iterator)
+        if not position or entry.announced() is not iterator:  # a resumed iterator begins in the middle
+            entry.announced = weakref.ref(iterator)
+            _post_queues()
+    worker = private.owing_worker(iterator.__dict__) if entry.has_workers else -1
+    rank.wait_for_data(DATA if position else EPOCH_START, entry.id, worker)
     return phase, entry, position
 
 
@@ -171,7 +175,7 @@ def _leave_next(token: tuple[int, _Entry, int], batch: object) -> None:
     if batch is RAISED:
         if sys.exc_info()[0] is StopIteration:
             rank.phase = EPOCH_START  # it shut its workers down
-            rank.worker = -1
+            rank.wait_for_data(EPOCH_START, entry.id, -1)
             entry.facts["last_length"] = position
         else:
             for pid, number in private.signalled_workers(entry.iterator and entry.iterator()):

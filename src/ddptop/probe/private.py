@@ -9,6 +9,7 @@ import json
 import os
 import sys
 from collections.abc import Callable
+from operator import attrgetter, methodcaller
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
@@ -109,13 +110,24 @@ def optimizer_steps_running() -> int:
     return count
 
 
-def queue_after_backward(callback: Callable[[], None]) -> None:
-    torch.autograd.Variable._execution_engine.queue_callback(callback)
+def backward_queue() -> Callable[[Callable[[], None]], None]:
+    """The function that queues a callback for the end of the backward in progress."""
+    queue: Callable[[Callable[[], None]], None] = torch.autograd.Variable._execution_engine.queue_callback
+    return queue
 
 
-def sequence_number(group: Any) -> int:
-    number: int = group._get_sequence_number_for_group()
-    return number
+def node_hooker(hook: Callable[[Any], None]) -> Callable[[Any], None]:
+    """A function that makes `hook` run before an autograd node does, at a third of register_prehook's cost."""
+    carrier = torch.empty(0, device="cpu")
+    carrier._backward_hooks = {0: hook}
+    return methodcaller("_register_hook_dict", carrier)
+
+
+def is_in_backward() -> bool:
+    return bool(torch._C._current_graph_task_id() != -1)
+
+
+sequence_number: Callable[[Any], int] = methodcaller("_get_sequence_number_for_group")
 
 
 def timeout_s(group: Any) -> float | None:
@@ -140,8 +152,16 @@ def enable_flight_recorder() -> None:
 def unfinished_collectives(nccl: bool) -> list[dict[str, Any]]:
     """Flight recorder entries, oldest first. NCCL has its own recorder; gloo writes to the generic one."""
     dump = getattr(torch._C._distributed_c10d, "_dump_nccl_trace_json" if nccl else "_dump_fr_trace_json")
-    entries = json.loads(dump(True, True)).get("entries", [])  # with collectives, active ones only
-    return [entry for entry in entries if not entry["retired"] and entry.get("state") != "completed"]
+    record = json.loads(dump(True, True))  # with collectives, active ones only
+    # NCCL never retires the parts of a coalesced call.
+    groups = record.get("pg_status", {}) if nccl else {}
+    done = {name: int(status.get("last_completed_collective", -1)) for name, status in groups.items()}
+    return [
+        entry
+        for entry in record.get("entries", [])
+        if not entry["retired"] and entry.get("state") != "completed"
+        if entry["collective_seq_id"] > done.get(str(entry.get("pg_id")), -1)
+    ]
 
 
 def describe_iterator(iterator: Any) -> dict[str, Any]:
@@ -159,9 +179,7 @@ def sampler_of(iterator: Any) -> Any:
     return getattr(iterator._index_sampler, "sampler", iterator._index_sampler)
 
 
-def batches_yielded(iterator: Any) -> int:
-    count: int = iterator._num_yielded
-    return count
+batches_yielded: Callable[[Any], int] = attrgetter("_num_yielded")
 
 
 def owing_worker(state: dict[str, Any]) -> int:

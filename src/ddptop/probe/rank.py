@@ -15,6 +15,7 @@ import torch
 
 from ..wire import ring
 from ..wire.codes import HOST
+from ..wire.ring import GROUP, LAST_STAMP, LOADER, NBYTES, OP, PHASE, SEQ, SINCE_NS, STAMP, WORKER_ID
 from ..wire.runtime import JOB_VARIABLE
 from . import aide, guard
 from .clock import Clock, HostClock, Ledger, UnstartedClock
@@ -36,13 +37,12 @@ class Rank:
         self.ring: ring.RingWriter | None = None
         self.clock: Clock = UnstartedClock()
         self.started = False
-        self.switching = False
         self.phase = HOST
         self.steps = 0
         self.batches = 0
         self.backwards = 0
         self.flags = 0
-        self.sync = NO_SYNC
+        self.sync = NO_SYNC  # the latest that it entered
         self.loader = -1
         self.worker = -1
         self.between_steps: Callable[[], None] | None = None
@@ -58,7 +58,7 @@ class Rank:
     def recover(self) -> None:
         """The hook that would have ended the phase in progress may be off now."""
         if threading.get_ident() == self.thread:
-            self.phase, self.switching = HOST, False
+            self.phase = HOST
 
     def open(self) -> bool:
         """Show this process to the collector. Launchers and helpers that merely import torch never do."""
@@ -69,7 +69,8 @@ class Rank:
         if self.ring is None:
             self.thread = None
             return False
-        self.ledger = Ledger(self.ring)
+        self.ledger, self._slot = Ledger(self.ring), self.ring.slot_array()
+        self._slot[LOADER] = self._slot[WORKER_ID] = -1
         self.facts.update(
             torch=str(torch.__version__),
             problems=guard.problems,
@@ -79,6 +80,7 @@ class Rank:
         )
         self.publish()
         self.switch(HOST)
+        self._slot[STAMP] = self._slot[LAST_STAMP] = 1
         aide.start(self.ring, self.requests, lambda: self.thread)
         return True
 
@@ -87,7 +89,7 @@ class Rank:
         if not self.open():
             return False
         self.started = True
-        self.ledger.through_ns = monotonic_ns()
+        self.ledger.begin(monotonic_ns())
         self.clock = HostClock(self.ledger)
         self.note_membership()
         return True
@@ -111,19 +113,25 @@ class Rank:
 
     def switch(self, phase: int, sync: SyncFields | None = None, items: int = 0) -> None:
         """Enter `phase`. Giving `sync`, even NO_SYNC, also ends the span."""
-        self.switching = True  # the garbage collector's callback can fire anywhere, here too
-        now_ns = monotonic_ns()
-        close = None
-        if sync is not None:
-            close = (self.steps, self.batches, self.flags, *sync, self.loader, self.worker, items)
+        ended, slot = self.phase, self._slot
+        slot[SINCE_NS] = now_ns = monotonic_ns()
+        slot[PHASE] = self.phase = phase
         try:
-            self.clock.mark(self.phase, now_ns, close)
+            self.clock.mark(
+                ended, now_ns, sync and (self.steps, self.batches, self.flags, *sync, self.loader, self.worker, items)
+            )
         except RuntimeError as error:
             self._drop_device_clock(error)
-        self.phase = phase
-        ledger = self.ledger
-        ledger.ring.show(now_ns, phase, self.loader, self.worker, *self.sync, ledger.through_ns, *ledger.totals_ns)
-        self.switching = False
+            self.phase = phase
+
+    def wait_for_data(self, phase: int, loader: int, worker: int) -> None:
+        if loader != self.loader or worker != self.worker:
+            self._slot[LOADER], self._slot[WORKER_ID] = self.loader, self.worker = loader, worker
+        self.switch(phase)
+
+    def set_sync(self, sync: SyncFields) -> None:
+        slot = self._slot
+        slot[GROUP], slot[SEQ], slot[OP], slot[NBYTES] = self.sync = sync
 
     def _drop_device_clock(self, error: RuntimeError) -> None:
         if self.clock.name == "host":

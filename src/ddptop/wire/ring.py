@@ -46,15 +46,21 @@ class Layout(NamedTuple):
 
 REPLY, FACTS, QUEUES = range(3)  # boards; a worker has the first alone
 
+# A rank changes its slot ten times a step, so it sets the stamps once and then stores single fields, in an
+# order that at worst leaves the phase just ended out of one reading.
+STAMP, WRITTEN, SINCE_NS, PHASE, LOADER, WORKER_ID, GROUP, SEQ, OP, NBYTES, BEGAN_NS, TOTALS_NS = range(12)
+LAST_STAMP = TOTALS_NS + PHASES
+
 RANK = Layout(
     ".rank",
-    # stamp, written, since_ns, phase, loader, worker, group, seq, op, nbytes, through_ns, totals, stamp
-    struct.Struct(f"<QQqhhhIqhqq{PHASES}qQ"),
+    struct.Struct(f"={LAST_STAMP + 1}q"),
     # number, steps, batches, flags, group, seq, op, nbytes, loader, worker, items, totals, number
-    struct.Struct(f"<QqqhIqhqhhq{PHASES}qQ"),
+    struct.Struct(f"=QqqhIqhqhhq{PHASES}qQ"),
     capacity=4096,
     boards=(65536, 65536, 32768),
 )
+# The same record for its writer, which has the totals as bytes.
+RANK_RECORD_OF_BYTES = struct.Struct(RANK.record.format.replace(f"{PHASES}q", f"{8 * PHASES}s"))
 WORKER = Layout(
     ".worker",
     # stamp, written, since_ns, state, stamp
@@ -81,8 +87,8 @@ class RingWriter:
         try:
             # Touching a page that a full tmpfs cannot supply is a SIGBUS, so all are claimed now.
             os.posix_fallocate(fd, 0, layout.size)
-            self._map = mmap.mmap(fd, layout.size)
-            self._map[: len(MAGIC)] = MAGIC
+            self.map = mmap.mmap(fd, layout.size)
+            self.map[: len(MAGIC)] = MAGIC
             os.rename(path + ".new", path)
         except OSError:
             os.unlink(path + ".new")
@@ -90,16 +96,20 @@ class RingWriter:
         finally:
             os.close(fd)
 
+    def slot_array(self) -> memoryview:
+        """For a writer that stores single fields, and so uses neither `show` nor `append`."""
+        return memoryview(self.map)[_SLOT_AT : _SLOT_AT + self.layout.slot.size].cast("q")
+
     def show(self, *fields: int) -> None:
         """Rewrite the slot, which also publishes the records appended so far."""
         self._stamp = stamp = self._stamp + 1
-        self.layout.slot.pack_into(self._map, _SLOT_AT, stamp, self.written, *fields, stamp)
+        self.layout.slot.pack_into(self.map, _SLOT_AT, stamp, self.written, *fields, stamp)
 
     def append(self, *fields: int) -> None:
         _, _, record, capacity, _ = self.layout
         at = self._ring_at + self.written % capacity * record.size
         number = self.written + 1
-        record.pack_into(self._map, at, number, *fields, number)
+        record.pack_into(self.map, at, number, *fields, number)
         self.written = number
 
     def post(self, board: int, value: object) -> bool:
@@ -109,7 +119,7 @@ class RingWriter:
         if len(data) > self.layout.boards[board]:
             return False
         at = _BOARDS_AT + sum(self.layout.boards[:board])
-        self._map[at : at + len(data)] = data
+        self.map[at : at + len(data)] = data
         return True
 
 
