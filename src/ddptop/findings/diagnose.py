@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from types import ModuleType
 
 from ..model.snapshot import STALE_US, Snapshot
 from . import (
@@ -46,11 +47,11 @@ class Diagnosis:
             return "hung"
         if snapshot.age_us > STALE_US:
             return "unknown"
-        return "running" if snapshot.whole.wall_us else "starting"
+        return "running" if snapshot.whole.wall_us else "unknown" if snapshot.job.source == "outside" else "starting"
 
 
 def diagnose(snapshot: Snapshot) -> Diagnosis:
-    rules = _FAULTS + _SLOWDOWNS if slowdown.has_settled(snapshot) else _FAULTS
+    rules = _FAULTS + _slowdowns(snapshot) if slowdown.has_settled(snapshot) else _FAULTS
     findings = _merged([finding for rule in rules for finding in rule.check(snapshot)])
     findings.sort(
         key=lambda each: (
@@ -69,7 +70,7 @@ def suspects(diagnosis: Diagnosis) -> dict[tuple[int, int, int], bool]:
     """
     snapshot, findings = diagnosis.snapshot, diagnosis.findings
     if not slowdown.has_settled(snapshot):
-        findings = [finding for rule in _SLOWDOWNS for finding in rule.check(snapshot)]
+        findings = [finding for rule in _slowdowns(snapshot) for finding in rule.check(snapshot)]
     return {
         suspect: finding.reaches("warning")
         for finding in reversed(findings)
@@ -77,6 +78,11 @@ def suspects(diagnosis: Diagnosis) -> dict[tuple[int, int, int], bool]:
         if (finding.recent_cost or finding.cost or 1) > 2 * slowdown.INFO
         for suspect in finding.suspects
     }
+
+
+def _slowdowns(snapshot: Snapshot) -> tuple[ModuleType, ...]:
+    """In a stack, a wait for the GPU looks like a pause on the host, and a wait for peers like backward."""
+    return (slow_input, throttled_gpu) if snapshot.job.source == "outside" else _SLOWDOWNS
 
 
 def _merged(findings: list[Finding]) -> list[Finding]:

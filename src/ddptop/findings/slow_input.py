@@ -197,7 +197,8 @@ def _explain(starved: _Starved, cause: str | None, workers: list[int], where: Fr
     mostly = words.at(where, ", mostly at ")
     if cause == "no-workers":
         return (
-            f"With num_workers=0 the rank loads its own data, which holds it up for {takes}{mostly}.",
+            "With num_workers=0 the rank loads its own data"
+            f"{f', which holds it up for {takes}' if tally.batches else ''}{mostly}.",
             f"Set num_workers={enough} on the DataLoader{made}, which would keep up{cores}.",
         )
     if cause == "worker-restart":
@@ -237,7 +238,7 @@ def _explain(starved: _Starved, cause: str | None, workers: list[int], where: Fr
     if starved.usual_fetch_us is None:
         return (
             f"Nothing is known of the workers' fetches, so the cause is open{mostly}.",
-            "Start the job with `ddptop run`, which sees inside the workers."
+            "Load the probe with `ddptop attach --inject`, or start the job with `ddptop run`, to time the fetches."
             if starved.snapshot.job.source != "probe"
             else "Let it run for a few more batches, or press s for the workers' stacks.",
         )

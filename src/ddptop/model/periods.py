@@ -55,14 +55,15 @@ def periods(state: State, ended_well: bool) -> tuple[Period, Period]:
                 unsettled[number].append(leg)
     whole = {number: _up_to_now(state, rank, unsettled[number]) for number, rank in state.ranks.items()}
     tails = {number: rank.tail_us for number, rank in state.ranks.items()} if ended_well else {}
-    period = _period(whole, tails)
+    sampled = any(rank.facts.clock == "estimate" for rank in state.ranks.values())
+    period = _period(whole, tails, sampled)
     if not any(rank.marks for rank in state.ranks.values()):
         return period, period
     recent = {
         number: minus(tally, marks[0]) if (marks := state.ranks[number].marks) else tally
         for number, tally in whole.items()
     }
-    return period, _period(recent, tails)
+    return period, _period(recent, tails, sampled)
 
 
 def _up_to_now(state: State, rank: RankState, unsettled: list[Leg]) -> Tally:
@@ -93,6 +94,8 @@ def _up_to_now(state: State, rank: RankState, unsettled: list[Leg]) -> Tally:
 
 def _wait_so_far_us(state: State, rank: RankState) -> int:
     assert rank.now and rank.waiting
+    if rank.facts.clock == "estimate":
+        return rank.now.for_us if rank.waits_for else 0
     if rank.waiting.op in codes.UNMATCHED_OPS:
         return 0
     if rank.waits_for:
@@ -123,7 +126,7 @@ def _with_phase_in_progress(rank: RankState, tally: Tally, lost_us: list[int], p
     return lost_us
 
 
-def _period(tallies: dict[int, Tally], tails: dict[int, tuple[int, int, int]]) -> Period:
+def _period(tallies: dict[int, Tally], tails: dict[int, tuple[int, int, int]], sampled: bool) -> Period:
     parts = {
         number: parts_of(tally.phases_us, tally.peer_us, tails.get(number, (0, 0, 0)))
         for number, tally in tallies.items()
@@ -131,7 +134,7 @@ def _period(tallies: dict[int, Tally], tails: dict[int, tuple[int, int, int]]) -
     active = [tally for tally in tallies.values() if tally.steady_us]
     wall_us = max((sum(tally.phases_us) for tally in tallies.values()), default=0)
     steady_us = max((tally.steady_us for tally in active), default=0)
-    return Period(tallies, parts, wall_us, steady_us, _costs(active, wall_us))
+    return Period(tallies, parts, wall_us, steady_us, _sampled_costs(active) if sampled else _costs(active, wall_us))
 
 
 def parts_of(phases_us: Sequence[int], peer_us: int, tail_us: tuple[int, int, int] = (0, 0, 0)) -> Parts:
@@ -145,6 +148,14 @@ def parts_of(phases_us: Sequence[int], peer_us: int, tail_us: tuple[int, int, in
         peer_wait=max(0, peer - tail_us[1]),
         host=max(0, host + gc + compiling - tail_us[2]),
     )
+
+
+def _sampled_costs(tallies: list[Tally]) -> list[float]:
+    """No collective is matched from outside. Ranks move in step, so the job loses what the worst of them does."""
+    return [
+        max((each.lost_us[cause] / sum(each.phases_us) for each in tallies), default=0.0)
+        for cause in range(causes.COUNT)
+    ]
 
 
 def _costs(tallies: list[Tally], wall_us: int) -> list[float]:

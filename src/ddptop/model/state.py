@@ -103,6 +103,7 @@ class RankState(Struct, omit_defaults=True):
     flight: list[Sync] = []
     waiting: Sync | None = None
     waits_for: list[int] = []
+    left_behind: Sync | None = None
     held_up: tuple[int, int, int] | None = None  # in its last collective: group, by which rank, how long
 
     stacks: list[Seen] = []
@@ -161,6 +162,7 @@ class Position(Struct, omit_defaults=True):
     batches: int = 0
     warm: bool = False
     busy: bool = False  # on the CPU
+    left_behind: Sync | None = None  # a collective that a peer has finished, and it has not
 
 
 class Standstill(Struct, omit_defaults=True):

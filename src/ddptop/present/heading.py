@@ -69,6 +69,8 @@ def headline(diagnosis: Diagnosis, width: int, most: int = 3) -> list[Text]:
         return wrapped(worst.summary, width, badge(worst), "bold" if worst.reaches("warning") else "", most)
     if not snapshot.ranks:
         text = "No rank was seen." if snapshot.ended else "Waiting for the job to import torch and begin."
+    elif not snapshot.whole.wall_us and snapshot.job.source == "outside":
+        text = "No stacks yet, so no breakdown: this is what /proc and NVML show."
     elif not snapshot.whole.wall_us:
         text = "The job ran no batch or forward pass." if snapshot.ended else "Starting: no batch or forward pass yet."
     elif not slowdown.has_settled(snapshot):

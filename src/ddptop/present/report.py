@@ -79,7 +79,7 @@ def _rank(snapshot: Snapshot, rank: Rank) -> Json:
         "steps": rank.steps if rank.steps or snapshot.job.source == "probe" else None,
         "clock": rank.facts.clock,
         "seconds": {name: _seconds(us if parts.total else None) for name, us in seconds.items()},
-        "caused_wait_s": _seconds(tally.caused_us if parts.total else None),
+        "caused_wait_s": _seconds(tally.caused_us if parts.total and rank.facts.clock != "estimate" else None),
         "phase": codes.PHASE_NAMES[rank.now.phase] if rank.now else None,
         "waits_for": rank.blames,
         "loaders": [_loader(each, tally.loaders.get(each.facts.id)) for each in rank.loaders],
