@@ -14,7 +14,7 @@ import psutil
 JOBS = Path(__file__).parent / "jobs"
 FIXTURES = Path(__file__).parent / "fixtures"
 DDPTOP = [sys.executable, "-m", "ddptop"]
-PATIENCE_S = 180  # no test measures speed, and the machine may be loaded
+PATIENCE_S = int(os.environ.get("TEST_PATIENCE_S", "180"))  # no test measures speed, and the machine may be loaded
 
 
 def torchrun(ranks, script, *arguments):

@@ -15,7 +15,7 @@ from ddptop.wire.samples import GpuProcess, GpuReading
 SAMPLE = """
 import sys, msgspec
 from ddptop.collect.nvml import Nvml
-print(msgspec.json.encode(Nvml(int(sys.argv[1])).sample()).decode())
+print(msgspec.json.encode(Nvml([int(sys.argv[1])]).sample()).decode())
 """
 
 

@@ -6,7 +6,7 @@ import pytest
 from harness import FIXTURES
 from screen_text import viewing
 
-from ddptop.timeline.archive import open_recording
+from ddptop.timeline.sources import open_recording
 from ddptop.timeline.timeline import Timeline
 from ddptop.tui.panes import VIEWS
 

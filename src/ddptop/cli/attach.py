@@ -3,19 +3,24 @@
 from __future__ import annotations
 
 import argparse
-from typing import Any
+import sys
 
+from ..collect.protocol import Request
 from ..timeline.timeline import Timeline
+from ..wire.errors import UserError
 from . import screen
 from .targets import open_live
 from .terminal import is_interactive
-from .watch import inject, until_telling
+from .watch import carry_out, until_telling
 
 
 def run(options: argparse.Namespace) -> int:
-    live: Any = open_live(options.job, True, options.hosts, options.via)
+    live = open_live(options.job, True, options.hosts, options.via)
     if options.inject:
-        inject(live)
+        answer = carry_out(live, Request("inject"))
+        if answer.failed:
+            raise UserError(answer.answer or "")
+        print(f"ddptop: {answer.answer}", file=sys.stderr)
     if options.once or not is_interactive():
         until_telling(live)
         screen.print_frame(Timeline(live))

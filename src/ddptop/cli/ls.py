@@ -9,6 +9,7 @@ from typing import Any
 from ..collect import jobs, procfs
 from ..findings import words
 from ..findings.diagnose import diagnose
+from ..launch.discovery import bare_jobs
 from ..present import units
 from ..present.report import dumps
 from ..timeline.live import Live
@@ -16,7 +17,9 @@ from ..wire.errors import UserError
 
 
 def run(options: argparse.Namespace) -> int:
-    rows = [_describe(job) for job in jobs.running()]
+    known = jobs.running()
+    rows = [_describe(job) for job in {job.id: job for job in reversed(known)}.values()][::-1]
+    rows += [{**_row(job), "world_size": world_size} for job, world_size in bare_jobs(known)]
     if options.json:
         print(dumps(rows))
         return 0
@@ -34,8 +37,8 @@ def run(options: argparse.Namespace) -> int:
     return 0
 
 
-def _describe(job: jobs.Job) -> dict[str, Any]:
-    row = {
+def _row(job: jobs.Job) -> dict[str, Any]:
+    return {
         "id": job.id,
         "pid": job.pid,
         "source": job.source,
@@ -47,7 +50,10 @@ def _describe(job: jobs.Job) -> dict[str, Any]:
         "command": job.command,
         "recording": job.recording,
     }
-    live = Live(job)
+
+
+def _describe(job: jobs.Job) -> dict[str, Any]:
+    row, live = _row(job), Live(job)
     try:
         live.connect(timeout_s=2, may_start=False)
     except UserError:
@@ -58,5 +64,5 @@ def _describe(job: jobs.Job) -> dict[str, Any]:
         **row,
         "state": diagnosis.state,
         "world_size": diagnosis.snapshot.world_size,
-        "steps": diagnosis.snapshot.steps,
+        "steps": diagnosis.snapshot.steps if job.source == "probe" else None,
     }

@@ -103,6 +103,7 @@ def _parser() -> argparse.ArgumentParser:
     profile.add_argument("job", nargs="?", metavar="JOB", help=_JOB_HELP)
     profile.add_argument("--steps", type=int, default=3, metavar="N", help="how many (default 3)")
     profile.add_argument("--ranks", type=_ranks, default=[], metavar="R,...", help="which, as in 0,4-7 (default all)")
+    _add_hosts(profile)
 
     diff = command("diff", "compare two runs: did the fix work?")
     diff.add_argument("before", metavar="BEFORE")

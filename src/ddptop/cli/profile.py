@@ -4,27 +4,21 @@ from __future__ import annotations
 
 import argparse
 import shutil
-import sys
 
 from ..collect.protocol import Request
 from ..present.kernels import kernel_lines
 from ..wire.errors import UserError
 from .targets import open_live
 from .terminal import wants_ascii
+from .watch import carry_out
 
 _LINES_SHOWN = 24
 
 
 def run(options: argparse.Namespace) -> int:
-    live = open_live(options.job, False, getattr(options, "hosts", None), getattr(options, "via", None), direct=True)
+    live = open_live(options.job, False, options.hosts, options.via, direct=True)
     earlier = {number: rank.profile for number, rank in live.model.state.ranks.items()}
-    live.send(Request("profile", options.ranks, options.steps))
-    while not (live.answers and live.answers[-1].final):
-        if live.answers:
-            print(f"ddptop: {live.answers.popleft().answer}", file=sys.stderr)
-        elif not live.poll(0.2) and not live.connected:
-            raise UserError("the job or its collector ended before the window was done.")
-    answer = live.answers[-1]
+    answer = carry_out(live, Request("profile", options.ranks, options.steps))
     profiles = [
         rank.profile
         for number, rank in live.snapshot().ranks.items()

@@ -9,8 +9,9 @@ import selectors
 import socket
 import time
 
-from ..collect import client, discovery, protocol
+from ..collect import client, protocol
 from ..collect.protocol import Hello, Request, Update
+from ..launch import discovery
 from ..recording.codec import Damaged, unpack
 from ..wire.errors import UserError
 
@@ -31,7 +32,7 @@ class _Relay:
     """A host has several collectors where each task has its own `ddptop run`."""
 
     def __init__(self, wanted: str | None) -> None:
-        self._jobs = discovery.find_all(wanted)
+        self._jobs = discovery.find_all(wanted, record=False)
         self._hello: Hello | None = None
         self._collectors: dict[str, socket.socket] = {}  # by node
         self._selector = selectors.PollSelector()  # epoll refuses a plain file

@@ -23,7 +23,7 @@ from ..wire.text import printable
 from .terminal import is_interactive
 
 if TYPE_CHECKING:
-    from ..timeline.live import Live
+    from ..timeline.shared import Shared
 
 _LAST_TICK_S = 15
 _EXIT_S = 6
@@ -77,7 +77,7 @@ class _Watcher:
         self.quiet = started.log is not None
         self._started = started
         self._collector: subprocess.Popen[bytes] | None = None
-        self._live: Live | None = None
+        self._live: Shared | None = None
         self._status: int | None = None
         self._ready = threading.Event()
 
@@ -91,8 +91,7 @@ class _Watcher:
         finally:
             self._ready.set()
         from ..collect.protocol import Request
-        from ..findings.diagnose import diagnose
-        from ..timeline.live import Live
+        from ..timeline.shared import Shared
         from .announcer import Announcer, say
 
         if not self.quiet:
@@ -100,26 +99,26 @@ class _Watcher:
                 f"job {job.id}, recording to {_shown(job.recording)}. "
                 f"Watch it with: ddptop attach {shlex.quote(job.id)}"
             )
-        self._live = live = Live(job)
+        self._live = live = Shared(job, launcher=True)
         announcer = Announcer()
         with contextlib.suppress(UserError):
             live.connect(timeout_s=10, may_start=False)
         while not live.ended:
             if live.poll(0.5) and not self.quiet:
-                announcer.hear(diagnose(live.snapshot()))
+                announcer.hear(live.diagnosis())
             if self._status is not None and not live.ended:
                 if not live.connected:
                     return
                 live.send(Request("end", exit_code=self._status))
 
     def show(self) -> None:
-        from ..timeline.live import Live
+        from ..timeline.shared import Shared
         from ..timeline.timeline import Timeline
         from . import screen
 
         started = self._started
         self._ready.wait()
-        live = Live(started.job, detailed=True)
+        live = Shared(started.job, detailed=True)
         live.connect(may_start=False)
         try:
             screen.show(
@@ -142,7 +141,6 @@ class _Watcher:
             self._live.send(Request("end", exit_code=status))
 
     def close(self) -> None:
-        from ..findings.diagnose import diagnose
         from ..present.summary import summary
         from .announcer import say
 
@@ -155,7 +153,8 @@ class _Watcher:
                 live.catch_up()
             if live is not None and live.model.state.at_us:
                 lost = [] if live.ended else ["The collector did not answer at the end, so the last steps are missing."]
-                say(summary(diagnose(live.snapshot()), lost, brief=True))
+                live.conclude()
+                say(summary(live.diagnosis(), lost + live.merge_notices, brief=True))
                 say(f"to see it again: ddptop replay {shlex.quote(_shown(job.recording))}")
             if complaint := job.collector_log():
                 say(f"the collector failed, and part of the job may not be recorded: {complaint}")

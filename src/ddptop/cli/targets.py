@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING
 
 from ..findings.diagnose import Diagnosis, diagnose
 from ..recording.reader import is_recording
@@ -30,7 +30,7 @@ def open_live(
     wanted: str | None, detailed: bool = False, hosts: str | None = None, via: str | None = None, direct: bool = False
 ) -> Watched:
     """`direct` is for a command that only talks to collectors, and has no use for a shared folder."""
-    from ..collect import discovery
+    from ..launch import discovery
     from ..timeline.live import Live
     from ..timeline.shared import Shared
 
@@ -95,7 +95,7 @@ def verdict(
         else:
             from .watch import until_telling
 
-            until_telling(cast(Any, live))
+            until_telling(live)
             return live.diagnosis(), live.notices
     if not targets:
         raise UserError("--attempt needs a recording. Name its folder.")

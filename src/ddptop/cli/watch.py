@@ -2,14 +2,56 @@
 
 from __future__ import annotations
 
-from ..collect.protocol import Request
-from ..timeline.live import Live
+import sys
+import time
+
+from ..collect.protocol import Request, Update
+from ..findings import slowdown
+from ..findings.diagnose import Diagnosis
+from ..timeline.watched import Watched
+from ..wire.errors import UserError
+
+_PROBE_S = 3
+_OUTSIDE_S = 15
+_STALL_US = 900_000
 
 
-def until_telling(live: Live) -> None:
+def until_telling(live: Watched) -> None:
     """Watch for just as long as a verdict needs."""
-    live.wait_for_tick(3)
+    began = time.monotonic()
+    live.wait_for_tick(_PROBE_S)
+    while not live.ended:
+        diagnosis = live.diagnosis()
+        outside = diagnosis.snapshot.job.source == "outside"
+        if _is_telling(diagnosis, outside) or time.monotonic() - began > (_OUTSIDE_S if outside else _PROBE_S):
+            return
+        live.wait_for_tick(1)
 
 
-def inject(live: Live) -> None:
-    live.send(Request("inject"))
+def _is_telling(diagnosis: Diagnosis, outside: bool) -> bool:
+    snapshot = diagnosis.snapshot
+    if diagnosis.state == "hung" or any(
+        "ptrace" in node.notices and not _stalled(diagnosis) for node in snapshot.nodes.values()
+    ):
+        return True
+    if outside and (_stalled(diagnosis) or not slowdown.has_settled(snapshot)):
+        return False
+    return not any(each.suspects and not each.where and each.reaches("warning") for each in diagnosis.findings)
+
+
+def _stalled(diagnosis: Diagnosis) -> bool:
+    """In a stall that may yet prove to be a hang."""
+    stalls_us = [rank.now.for_us for rank in diagnosis.snapshot.ranks.values() if rank.now]
+    still = diagnosis.snapshot.standstill
+    return max(stalls_us, default=0) > _STALL_US and not (still and still.for_us > still.threshold_us + 3_000_000)
+
+
+def carry_out(live: Watched, request: Request) -> Update:
+    """Its last answer. Those on the way go to stderr."""
+    live.send(request)
+    while not (live.answers and live.answers[0].final):
+        if live.answers:
+            print(f"ddptop: {live.answers.popleft().answer}", file=sys.stderr)
+        elif not live.poll(0.2) and not live.connected:
+            raise UserError("the job or its collector ended before that was done.")
+    return live.answers.popleft()

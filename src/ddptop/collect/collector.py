@@ -2,23 +2,29 @@
 
 from __future__ import annotations
 
+import contextlib
 import time
 from collections import deque
+from functools import partial
 from typing import Protocol
 
 from ..wire.samples import End, Tick
 from .jobs import Job
 from .node import Node
 from .output import Tail, append_output
+from .outside.injection import Injection
+from .outside.roster import OutsideRoster
 from .protocol import Hello, Request, Update, Welcome
+from .roster import Roster
 from .server import Server, Viewer
 from .stacks import Target
-from .windows import Windows
+from .windows import Answer, Windows
 
 TICK_S = 1.0
 _POLL_S = 0.2
 _QUEUES_LEAD_S = 0.04
 _OUTPUT_KEPT = 2000
+_LINGER_S = 10  # without the probe a job is sampled only while someone watches, and for this long after
 DEFAULT_STEPS = 3
 
 
@@ -27,6 +33,7 @@ class Keeper(Protocol):
 
     attempt: int
     hung: bool
+    stacks_wanted: bool
     suspects: dict[tuple[int, int, int], bool]
 
     @property
@@ -44,6 +51,8 @@ class Collector:
         self._keeper = keeper
         self._node = Node(job, keeper.attempt)
         self._windows = Windows(job)
+        self._injection = Injection(job.folder)
+        self._watched = time.monotonic()
         self._tail = Tail(job.pid)
         self._output: deque[str] = deque(maxlen=_OUTPUT_KEPT)
         self._server = Server(job.folder, self._welcome, self._handle)
@@ -51,9 +60,9 @@ class Collector:
         self._next_window = time.monotonic() + (job.profile_every_s or float("inf"))
 
     def run(self) -> bool:
-        """Until the job ends, which gives True, or `stopping` is set."""
+        """Until the job ends or is no longer wanted, which gives True, or `stopping` is set."""
         next_tick = time.monotonic()
-        while (end := self._ending()) is None and not self.stopping:
+        while (end := self._ending()) is None and not self.stopping and not self._is_unwanted():
             self._node.poll()
             if time.monotonic() >= next_tick - _QUEUES_LEAD_S:
                 self._node.ask_for_queues()
@@ -62,11 +71,16 @@ class Collector:
                 next_tick = max(next_tick + TICK_S, time.monotonic() + TICK_S / 2)
             self._serve_until(min(time.monotonic() + _POLL_S, next_tick - _QUEUES_LEAD_S))
         self._node.stacks.finish(0.6)
-        if end is not None and self._node.roster.has_newcomers():
+        if end is not None and isinstance(self._node.roster, Roster) and self._node.roster.has_newcomers():
             self._tick()  # so that the ranks that they replace have their last tick first
         self._tick(end)
         self._server.drain(1.0)
-        return end is not None
+        return end is not None or (self._is_unwanted() and not self._injection.attempted)
+
+    def _is_unwanted(self) -> bool:
+        if self._server.viewers:
+            self._watched = time.monotonic()
+        return self._job.source == "outside" and time.monotonic() - self._watched > _LINGER_S
 
     def _serve_until(self, deadline: float) -> None:
         while self._told_to_end is None and (left_s := deadline - time.monotonic()) > 0:
@@ -80,18 +94,40 @@ class Collector:
 
     def _tick(self, end: End | None = None) -> None:
         detailed = any(viewer.hello and viewer.hello.detailed for viewer in self._server.viewers)
+        roster = self._node.roster
+        injected = isinstance(roster, OutsideRoster) and self._injection.advance(roster.ranks, self._keeper.hung)
+        if injected:
+            self._adopt_probe()
         tick = self._node.tick(detailed, {"disk": self._keeper.problem, "cupti": self._windows.notice}, end)
         tick.profiles = self._windows.take() if end is None else self._windows.finish(10)
         self._keeper.take(tick)
         for suspect, urgent in self._keeper.suspects.items():
             self._node.stacks.focus(Target(*suspect), urgent)
+        if self._keeper.stacks_wanted:
+            self._node.stacks.want_all(self._node.roster.ranks)
         lines = self._tail.read()
         append_output(self._output, lines)
         self._server.broadcast(Update(tick, lines))
         self._windows.answer_finished()
+        if injected:
+            self._injection.confirm()
         if time.monotonic() >= self._next_window and end is None:
             self._next_window = time.monotonic() + (self._job.profile_every_s or 0)
-            self._windows.request(self._node.roster.ranks, [], DEFAULT_STEPS, self._keeper.hung, lambda answer: None)
+            self._profile(Request("profile", steps=DEFAULT_STEPS), lambda answer: None)
+
+    def _adopt_probe(self) -> None:
+        """Measured figures begin an attempt of their own, so that they are never added to estimates."""
+        self._job.source, self._job.attempt = "probe", self._node.roster.attempt + 1
+        with contextlib.suppress(OSError):
+            self._job.save()
+        self._node = Node(self._job, self._job.attempt)
+
+    def _profile(self, request: Request, answer: Answer) -> None:
+        if isinstance(roster := self._node.roster, Roster):
+            self._windows.request(roster.ranks, request.ranks, request.steps, self._keeper.hung, answer)
+        else:
+            text = "No window: it needs the probe. Load that with `ddptop attach --inject`, or with i."
+            answer(Update(answer=text, failed=True, final=True))
 
     def _welcome(self, hello: Hello) -> Welcome:
         welcome = self._keeper.welcome(hello)
@@ -99,23 +135,19 @@ class Collector:
         return welcome
 
     def _handle(self, viewer: Viewer, request: Request) -> None:
-        ranks = self._node.roster.ranks
+        answer = partial(self._server.send, viewer)
         if request.op == "stacks":
-            self._node.stacks.want_all(ranks)
+            self._node.stacks.want_all(self._node.roster.ranks)
         elif request.op == "focus":
             for target in request.targets[:16]:
                 self._node.stacks.focus(Target(*target), urgent=True)
         elif request.op == "profile":
-            self._windows.request(
-                ranks,
-                request.ranks,
-                request.steps,
-                self._keeper.hung,
-                lambda answer: self._server.send(viewer, answer),
-            )
+            self._profile(request, answer)
+        elif request.op == "inject" and self._job.source == "outside":
+            self._injection.request(answer)
+        elif request.op == "inject":
+            answer(Update(answer="This job has the probe already.", final=True))
         elif request.op == "end":
             self._told_to_end = End(request.exit_code)
         else:
-            self._server.send(
-                viewer, Update(answer="This collector does not know that request.", failed=True, final=True)
-            )
+            answer(Update(answer="This collector does not know that request.", failed=True, final=True))

@@ -47,6 +47,13 @@ def phase_of(frames: Sequence[RawFrame]) -> int:
     return codes.HOST
 
 
+def op_of(call: str) -> str:
+    """`nccl:_all_gather_base` is an all_gather."""
+    name = call.replace("_", "")
+    ops = sorted((op for op in codes.OPS if op), key=lambda op: (op != "barrier", -len(op)))
+    return next((op for op in ops if op.replace("_", "") in name), "wait")
+
+
 def is_fetching(frames: Iterable[RawFrame]) -> bool:
     return any(bare(name) == "fetch" and file.endswith("/_utils/fetch.py") for file, _, name in frames)
 
@@ -61,6 +68,7 @@ class Sources:
             self._cwd = "/"
         # A script that was installed with pip is still the user's, and so are the files beside it.
         self._home = os.path.dirname(os.path.join(self._cwd, script)) + "/" if script else None
+        self._read: dict[str, list[str]] = {}
         self._unreadable: set[str] = set()
 
     def stack(self, raw: Sequence[RawFrame]) -> list[Frame]:
@@ -73,14 +81,19 @@ class Sources:
         third_party = (frame for frame in frames if _INSTALLED.search(frame.file) and "/torch/" not in frame.file)
         return next((frame for frame in frames if frame.user), None) or next(third_party, None)
 
+    def line(self, raw: RawFrame) -> str:
+        return next((self.with_source(frame).source for frame in self._own([raw])), "")
+
     def with_source(self, frame: Frame) -> Frame:
         if frame.file in self._unreadable:
             return frame
         try:
-            line = in_thread(lambda: linecache.getline(frame.file, frame.line)).result(timeout=0.5)
+            if frame.file not in self._read:
+                self._read[frame.file] = in_thread(lambda: linecache.getlines(frame.file)).result(timeout=0.5)
         except (FutureTimeout, ValueError):
             self._unreadable.add(frame.file)
             return frame
+        line = "".join(self._read[frame.file][frame.line - 1 : frame.line])
         return frame._replace(source=printable(mask(line.strip()))[:160])
 
     def _own(self, raw: Sequence[RawFrame]) -> Iterable[Frame]:

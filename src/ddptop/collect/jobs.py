@@ -9,7 +9,7 @@ import os
 import shutil
 import signal
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import msgspec
 
@@ -36,12 +36,26 @@ class Job:
     attempt: int = 0
     max_bytes: int = 1 << 30
     profile_every_s: float | None = None
+    others: list[int] = field(default_factory=list)  # the pids of further tasks, where no launcher is above them all
+
+    @property
+    def roots(self) -> list[int]:
+        return [self.pid, *self.others]
+
+    def started_as(self, pid: int, launcher: int | None = None) -> Job:
+        started, launcher_started = (
+            now.started if each and (now := procfs.stat_of(each)) else -1 for each in (pid, launcher)
+        )
+        return replace(self, pid=pid, started=started, launcher=launcher, launcher_started=launcher_started)
 
     def save(self) -> None:
         _write(self.folder, runtime.JOB_FILE, self)
 
     def is_running(self) -> bool:
-        return procfs.is_alive(self.pid, self.started)
+        return procfs.is_alive(self.pid, self.started) or any(map(procfs.is_alive, self.others))
+
+    def has_process(self, pid: int) -> bool:
+        return pid == self.launcher or any(procfs.descends_from(pid, root) for root in self.roots)
 
     def has_launcher(self) -> bool:
         return self.launcher is not None and procfs.is_alive(self.launcher, self.launcher_started)
@@ -143,7 +157,7 @@ def choose(jobs: list[Job], wanted: str | None) -> list[Job]:
         matches = (
             [job for job in jobs if job.id == wanted]
             or [job for job in jobs if wanted in job.aliases]
-            or [job for job in jobs if pid and (pid == job.launcher or procfs.descends_from(pid, job.pid))]
+            or [job for job in jobs if pid and job.has_process(pid)]
             or [job for job in jobs if job.id.startswith(wanted)]
         )
     if len({job.id for job in matches}) == 1:

@@ -14,6 +14,7 @@ from .background import Repeated
 from .host import HostMeter
 from .jobs import Job
 from .nvml import Nvml
+from .outside.roster import OutsideRoster
 from .roster import Roster
 from .stacks import Stacks
 
@@ -25,12 +26,12 @@ _MEMORY_DUTY = 0.002  # of a core, for walking workers' page tables
 
 class Node:
     def __init__(self, job: Job, attempt: int) -> None:
-        self.roster = Roster(job.folder, attempt)
-        self.stacks = Stacks(job.folder)
+        self.roster = Roster(job.folder, attempt) if job.source == "probe" else OutsideRoster(job, attempt)
+        self.stacks = Stacks(job.folder, has_probe=job.source == "probe")
         self._facts = JobFacts(job.id, printable(socket.gethostname()), job.source, job.command)
         self._node = job.node
         self._host = HostMeter(job.pid)
-        self._nvml = Repeated(Nvml(job.pid).sample)
+        self._nvml = Repeated(Nvml(job.roots).sample)
         self._memory_turn = 0
         self._memory = Repeated(self._measure_worker_memory)
         self._gpu_facts: list[GpuFacts] = []
@@ -75,7 +76,7 @@ class Node:
         }
         self._notices.update(notices)
         self._memory.take()
-        if self._ticks % _WORKERS_EVERY == 0:
+        if self._ticks % _WORKERS_EVERY == 0 and isinstance(self.roster, Roster):
             self.roster.sweep()
         self._ticks += 1
         return tick
@@ -86,8 +87,10 @@ class Node:
             try:
                 tick.ranks.append(rank.tick(number, detailed))
             except ring.DamagedRing as error:
+                assert isinstance(self.roster, Roster)
                 self.roster.refuse(rank.pid, error)
                 continue
+            tick.stacks += rank.stall_stacks()
             if full or rank.facts_changed or number in repeat:
                 tick.facts.append(copy.copy(rank.facts))
             if rank.facts_changed:

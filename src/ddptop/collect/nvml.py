@@ -23,8 +23,9 @@ class GpuSample:
 
 
 class Nvml:
-    def __init__(self, job_pid: int) -> None:
-        self._job_pid = job_pid
+    def __init__(self, roots: list[int]) -> None:
+        """`roots` are the job's topmost processes."""
+        self._roots = roots
         self._devices: list[tuple[Any, GpuFacts]] | None = None
         self._problem = ""
 
@@ -131,7 +132,7 @@ class Nvml:
     def _name_foreign(self, readings: list[GpuReading]) -> list[GpuReading]:
         """NVML gives the host's pids. Only if one of the job's is among them do the others mean anything."""
         pids = {each.pid for reading in readings for each in reading.processes}
-        ours = {pid for pid in pids if procfs.descends_from(pid, self._job_pid)}
+        ours = {pid for pid in pids if any(procfs.descends_from(pid, root) for root in self._roots)}
         if not ours:
             return readings
         names = {pid: printable(os.fsdecode(procfs.read(f"/proc/{pid}/comm")).strip()) for pid in pids - ours}

@@ -16,7 +16,7 @@ from ..wire.samples import LoaderFacts, Now, RankFacts, RankTick, Span, Sync
 from ..wire.text import printable
 from . import procfs
 from .frames import RawFrame, Sources
-from .process import Process
+from .process import RankProcess
 from .workers import Loader, QueueRow
 
 T = TypeVar("T")
@@ -59,15 +59,11 @@ class _Queues:
     allocator_mb: list[tuple[int, int]]
 
 
-class ProbedRank(Process):
+class ProbedRank(RankProcess):
     def __init__(self, pid: int, folder: str) -> None:
-        super().__init__(pid, folder, ring.RANK)
+        super().__init__(pid, folder)
         self.claims = Claims()
-        self.facts = RankFacts(-1, pid)
-        self.facts_changed = False
-        self.loaders: dict[int, Loader] = {}
-        self.sources = Sources(pid, None)
-        self.gone = False
+        self._loaders: dict[int, Loader] = {}
         self.steps = self.batches = 0
         self._folder = folder
         self._probed_at = time.time()
@@ -79,6 +75,10 @@ class ProbedRank(Process):
         self._step_us = 0
         self._recent_steps_us: deque[int] = deque(maxlen=16)
         self._last = self.ring.bookmark if self.ring else (0,) * (12 + codes.PHASES)
+
+    @property
+    def loaders(self) -> dict[int, Loader]:
+        return self._loaders
 
     @property
     def usual_step_s(self) -> float | None:

@@ -8,10 +8,14 @@ import json
 import os
 import threading
 import time
-from typing import Any
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any, Protocol
 
 from ..wire import ring
 from ..wire.runtime import ASK_SUFFIX
+from ..wire.samples import RankFacts, RankTick, Stack
+from .frames import Sources
 from .procfs import Meter
 
 _request_ids = itertools.count(time.monotonic_ns())  # unlike any that an earlier collector used
@@ -68,3 +72,30 @@ class Process:
         for suffix in (self._layout.suffix, ASK_SUFFIX) if remove else ():
             with contextlib.suppress(OSError):
                 os.unlink(self._stem + suffix)
+
+
+class HasWorkers(Protocol):
+    @property
+    def workers(self) -> Mapping[int, Process]: ...
+
+
+class RankProcess(Process, ABC):
+    """A rank, with the probe or without."""
+
+    def __init__(self, pid: int, folder: str) -> None:
+        super().__init__(pid, folder, ring.RANK)
+        self.facts = RankFacts(-1, pid)
+        self.facts_changed = False
+        self.sources = Sources(pid, None)
+        self.gone = False
+
+    @property
+    @abstractmethod
+    def loaders(self) -> Mapping[int, HasWorkers]: ...
+
+    @abstractmethod
+    def tick(self, number: int, detailed: bool) -> RankTick: ...
+
+    def stall_stacks(self) -> list[Stack]:
+        """Those that it has at hand."""
+        return []

@@ -59,6 +59,16 @@ def descends_from(pid: int, ancestor: int) -> bool:
     return pid == ancestor
 
 
+def write_calls(pid: int) -> int:
+    fields = read(f"/proc/{pid}/io").split()
+    return int(fields[7]) if len(fields) > 7 else 0
+
+
+def switches(pid: int) -> list[bytes]:
+    """Counts that change whenever the main thread leaves a core."""
+    return [line for line in read(f"/proc/{pid}/task/{pid}/status").splitlines() if b"ctxt_switches" in line]
+
+
 def private_mb(pid: int) -> int | None:
     """Memory that no other process shares. It walks the page tables, so it is slow on a large process."""
     rows = [line.split() for line in read(f"/proc/{pid}/smaps_rollup").splitlines()]

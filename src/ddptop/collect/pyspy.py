@@ -29,11 +29,17 @@ class SpyUnavailable(SpyFailed):
     """No attempt will work. The message gives the remedy."""
 
 
+class _Local(msgspec.Struct):
+    name: str
+    repr: str | None = None
+
+
 class _Frame(msgspec.Struct):
     name: str
     filename: str = ""
     file: str | None = None
     line: int | None = None
+    locals: list[_Local] | None = None
 
     def raw(self) -> RawFrame:
         return self.file or self.filename, self.line or 0, self.name
@@ -71,6 +77,18 @@ def dump(pid: int) -> list[RawFrame]:
     if main[0][2] == "_engine_run_backward":  # on CUDA, backward's Python code runs on autograd's thread
         return next((stack for stack in stacks if bare(stack[-1][2]) == "apply"), []) + main
     return main
+
+
+def whole_numbers(pid: int, function: str, names: Sequence[str]) -> list[int] | None:
+    """These variables of the innermost call of a function. No other leaves this function."""
+    for thread in _decode(_run(["dump", "--json", "--locals"], pid, _LIMIT_S), list[_Thread]):
+        for frame in thread.frames:
+            if frame.name == function:
+                values = {each.name: each.repr or "" for each in frame.locals or ()}
+                # py-spy does not spell out an integer beyond 64 bits, and a seed is within them.
+                found = [int(values[name]) for name in names if values.get(name, "").isdecimal()]
+                return found if len(found) == len(names) else None
+    return None
 
 
 def record(pid: int, seconds: int, folder: str) -> list[list[RawFrame]]:

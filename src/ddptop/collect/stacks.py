@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from functools import partial
 from typing import NamedTuple
@@ -15,9 +15,9 @@ from ..wire import codes
 from ..wire.samples import Flight, Frame, Lines, Stack, Sync
 from . import pyspy
 from .background import in_thread
-from .frames import RawFrame, is_fetching, phase_of
+from .frames import RawFrame, is_fetching, op_of, phase_of
 from .probed import ProbedRank
-from .process import Process
+from .process import Process, RankProcess
 
 _MAX_DUMPS = 4  # at a time
 _MAX_BURSTS = 3
@@ -34,9 +34,10 @@ class Target(NamedTuple):
 
 
 class Stacks:
-    def __init__(self, folder: str) -> None:
+    def __init__(self, folder: str, has_probe: bool) -> None:
         self.notice = ""
         self._folder = folder
+        self._has_probe = has_probe
         self._inside = False
         self._failures = 0
         self._jobs: dict[tuple[str, Target], Future[Sample | None]] = {}
@@ -48,7 +49,7 @@ class Stacks:
         self._next_burst: dict[Target, float] = {}
         self._focus: dict[Target, tuple[float, bool]] = {}
 
-    def want_all(self, ranks: dict[int, ProbedRank]) -> None:
+    def want_all(self, ranks: Mapping[int, RankProcess]) -> None:
         self._wanted.update(dict.fromkeys(map(Target, ranks)))
         for number, rank in ranks.items():
             for loader_id, loader in rank.loaders.items():
@@ -58,9 +59,10 @@ class Stacks:
         """Sample a culprit for the next few seconds. One that is not urgent gets a few bursts in all."""
         self._focus[target] = (time.monotonic() + 3, urgent)
 
-    def poll(self, ranks: dict[int, ProbedRank]) -> None:
+    def poll(self, ranks: Mapping[int, RankProcess]) -> None:
         for number, rank in ranks.items():
-            self._watch_for_stall(number, rank)
+            if isinstance(rank, ProbedRank):  # one without the probe is being sampled all the time
+                self._watch_for_stall(number, rank)
         for target in list(self._wanted):
             if self._running("dump") < _MAX_DUMPS:
                 self._start("dump", target, ranks, partial(self._dump, self._wanted.pop(target)))
@@ -124,8 +126,8 @@ class Stacks:
         self,
         kind: str,
         target: Target,
-        ranks: dict[int, ProbedRank],
-        take: Callable[[Target, Process, ProbedRank], Sample | None],
+        ranks: Mapping[int, RankProcess],
+        take: Callable[[Target, Process, RankProcess], Sample | None],
     ) -> bool:
         rank = ranks.get(target.rank)
         if rank is None or rank.gone or (kind, target) in self._jobs:
@@ -137,17 +139,17 @@ class Stacks:
         self._jobs[kind, target] = in_thread(lambda: take(target, process, rank))
         return True
 
-    def _dump(self, since_ns: int | None, target: Target, process: Process, rank: ProbedRank) -> Stack | None:
+    def _dump(self, since_ns: int | None, target: Target, process: Process, rank: RankProcess) -> Stack | None:
         origin, raw = "py-spy", self._spy(process, lambda: [pyspy.dump(process.pid)])
         if raw is None:
             origin, raw = "inside", [_stack_inside(process)]
-        if not raw[0] or (since_ns is not None and not rank.is_still(since_ns)):
+        if not raw[0] or (since_ns is not None and not (isinstance(rank, ProbedRank) and rank.is_still(since_ns))):
             return None  # the stall ended first, so the stack may show something else
         stack = Stack(target.rank, rank.sources.stack(raw[0]), target.worker, target.loader, origin)
         stack.stall_age_us = None if since_ns is None else -since_ns // 1000
         return stack
 
-    def _burst(self, target: Target, process: Process, rank: ProbedRank) -> Lines | None:
+    def _burst(self, target: Target, process: Process, rank: RankProcess) -> Lines | None:
         sources = rank.sources
         samples = self._spy(process, lambda: pyspy.record(process.pid, _BURST_S, self._folder))
         if samples is None:
@@ -180,6 +182,8 @@ class Stacks:
         return None
 
     def _fall_back(self, reason: str) -> None:
+        if not self._has_probe:
+            return
         self._inside = True
         self.notice = f"{reason} Until then stacks come from inside the job, which is silent while the GIL is held."
 
@@ -197,10 +201,3 @@ def _flight(number: int, rank: ProbedRank) -> Flight | None:
     except msgspec.ValidationError:
         return None
     return Flight(number, [Sync(group, seq, op_of(name)) for group, seq, name in entries])
-
-
-def op_of(profiling_name: str) -> str:
-    """`nccl:_all_gather_base` is an all_gather."""
-    name = profiling_name.replace("_", "")
-    ops = sorted((op for op in codes.OPS if op), key=lambda op: (op != "barrier", -len(op)))
-    return next((op for op in ops if op.replace("_", "") in name), "wait")

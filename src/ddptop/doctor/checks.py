@@ -96,7 +96,7 @@ def injection(torch: Torch | None, may_trace: bool) -> Check:
 def nvml() -> Check:
     name = "GPU readings"
     try:
-        sample = in_thread(Nvml(os.getpid()).sample).result(_NVML_PATIENCE_S)
+        sample = in_thread(Nvml([os.getpid()]).sample).result(_NVML_PATIENCE_S)
     except concurrent.futures.TimeoutError:
         found = f"NVML did not answer in {_NVML_PATIENCE_S} s"
         return Check(name, "missing", found, "If nvidia-smi hangs too, the driver or a GPU needs attention.")

@@ -16,6 +16,7 @@ from .finding import Finding
 
 _START_UP_US = 60_000_000  # downloads, rendezvous and communicator set-up are slow and silent
 _WORKER_START_US = 20_000_000
+_SAMPLED_BUSY_US = 30_000_000  # from outside, the length of a normal step is not known
 _COMPILE_US = 600_000_000
 
 
@@ -86,6 +87,8 @@ def _is_frozen(still: Standstill, position: Position) -> bool:
     patience_us = still.threshold_us
     if position.phase == codes.COMPILE:
         patience_us = _COMPILE_US
+    elif position.sampled and position.busy:
+        patience_us = _SAMPLED_BUSY_US
     elif position.worker and position.worker.state == codes.STARTING:
         patience_us = _START_UP_US if position.busy else _WORKER_START_US
     elif not position.warm and (position.busy or not (position.batches or position.worker)):
@@ -188,10 +191,12 @@ def _all_waiting(snapshot: Snapshot, still: Standstill, waiters: list[Position])
     camps = _by_collective(waiters)
     sync = camps[0][0].waiting
     assert sync is not None
-    if len(camps) > 1:
+    sampled, ops = waiters[0].sampled, {camp[0].waiting.op for camp in camps if camp[0].waiting}
+    if len(camps) > 1 and not (sampled and ops & {"send", "recv"}):
         short = [each for each in waiters if _ran_out(still, each)]
         return _uneven(short) if short else _mismatched(camps)
-    if not all(each.warm for each in waiters) and still.for_us < _START_UP_US:
+    unsure = not all(each.warm for each in waiters) or (sampled and ops <= {"wait", "rendezvous"})
+    if unsure and still.for_us < _START_UP_US:
         return None
     here = f"{words.collective(sync)}{words.at(waiters[0].where)}"
     if hidden := snapshot.unseen + snapshot.lost:
@@ -200,6 +205,15 @@ def _all_waiting(snapshot: Snapshot, still: Standstill, waiters: list[Position])
             [],
             f"All the ranks in view wait in {here}. The culprit may be among {words.ranks(hidden)}, out of view.",
             "Look at the other nodes too, with a shared --out folder or `ddptop attach --hosts`.",
+        )
+    if sampled:
+        return _Verdict(
+            None,
+            [],
+            f"Every rank waits, {words.ranks([each.rank for each in camps[0]])} in {here}. "
+            "From outside, a dead link cannot be told from ranks that are in different calls.",
+            "Press s for stacks. Under `ddptop run`, sequence numbers tell the two apart.",
+            waiters[0].where,
         )
     if len(waiters) < len(still.positions) and sync.op in codes.UNMATCHED_OPS:
         who = words.ranks_do([each.rank for each in waiters], "waits")
@@ -228,14 +242,15 @@ def _by_collective(waiters: list[Position]) -> list[list[Position]]:
 
 
 def _weight(camp: list[Position]) -> tuple[int, bool]:
-    return len(camp), bool(camp[0].waiting and camp[0].waiting.op in ("gradients", "buffers"))
+    return len(camp), bool(camp[0].waiting and camp[0].waiting.op in ("gradients", "buffers", "wait"))
 
 
 def _mismatched(camps: list[list[Position]]) -> _Verdict:
     tie = _weight(camps[0]) == _weight(camps[1])
     minority = sorted((each for camp in camps[0 if tie else 1 :] for each in camp), key=lambda each: each.rank)
     sides = [
-        f"{words.ranks([each.rank for each in camp])} in {words.collective(sync)} #{sync.seq}{words.at(camp[0].where)}"
+        f"{words.ranks([each.rank for each in camp])} in {words.collective(sync)}"
+        f"{f' #{sync.seq}' if sync.group else ''}{words.at(camp[0].where)}"
         for camp in (camps[1], camps[0])
         if (sync := camp[0].waiting)
     ]
@@ -275,7 +290,7 @@ def _describe(snapshot: Snapshot, camp: list[Position]) -> dict[str, object]:
     return {
         "op": sync.op,
         "group": group.name if group else None,
-        "seq": None if sync.op in codes.UNMATCHED_OPS else sync.seq,
+        "seq": None if sync.op in codes.UNMATCHED_OPS or not sync.group else sync.seq,
         "present": [each.rank for each in camp],
         "missing": camp[0].waits_for,
         "line": words.place(camp[0].where) if camp[0].where else None,

@@ -116,9 +116,9 @@ def _finding(starved: _Starved, portion: float) -> Finding:
     where = slowdown.blamed_line(stalled, tally.wait_us, sampled)
     if cause == "worker-restart":
         cost, where = slowdown.measure(snapshot, causes.RESTART).scaled(portion), loader.facts.where
-    workers = _late_workers(starved) if cause == "slow-samples" else []
+    workers = _late_workers(starved) if cause == "slow-samples" or rank.facts.clock == "estimate" else []
     detail, fix = _explain(starved, cause, workers, where)
-    owing = sorted(tally.owed_us, key=lambda worker: -tally.owed_us[worker])[:2] or [0]
+    owing = sorted(tally.owed_us, key=lambda worker: -tally.owed_us[worker])[:2] or [0, 1][: loader.facts.num_workers]
     busy = slowdown.busy_but_waiting(snapshot, slowdown.victims(cost.period, numbers))
     return Finding(
         "slow-input",
@@ -199,7 +199,9 @@ def _explain(starved: _Starved, cause: str | None, workers: list[int], where: Fr
         return (
             "With num_workers=0 the rank loads its own data"
             f"{f', which holds it up for {takes}' if tally.batches else ''}{mostly}.",
-            f"Set num_workers={enough} on the DataLoader{made}, which would keep up{cores}.",
+            f"Set num_workers={enough} on the DataLoader{made}, which would keep up{cores}."
+            if tally.batches
+            else f"Give the DataLoader some workers, with num_workers{cores}.",
         )
     if cause == "worker-restart":
         each = words.duration(starved.total("restart_us") / starved.total("restarts"))
@@ -237,10 +239,11 @@ def _explain(starved: _Starved, cause: str | None, workers: list[int], where: Fr
         )
     if starved.usual_fetch_us is None:
         return (
-            f"Nothing is known of the workers' fetches, so the cause is open{mostly}.",
+            f"{words.at(where, 'The workers are mostly at ')}{'. ' * bool(where)}"
+            "The workers' fetches are not timed, so the cause is open.",
             "Load the probe with `ddptop attach --inject`, or start the job with `ddptop run`, to time the fetches."
             if starved.snapshot.job.source != "probe"
-            else "Let it run for a few more batches, or press s for the workers' stacks.",
+            else "Let it run for a few more batches, or after --inject until new workers start. Press s for stacks.",
         )
     return (
         "The workers are idle for much of that time, so it goes into handing batches over.",

@@ -5,9 +5,7 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
-from ..wire.runtime import JOB_VARIABLE
-
-BOOT_FOLDER = str(Path(__file__).resolve().parents[1] / "probe" / "boot")
+from ..wire.runtime import BOOT_FOLDER, JOB_VARIABLE
 
 
 def as_received() -> dict[str, str]:

@@ -31,14 +31,15 @@ def option(command: Sequence[str], name: str) -> str | None:
     return None
 
 
-def identify(command: Sequence[str], name: str | None, environment: Mapping[str, str]) -> Identity:
+def identify(command: Sequence[str], name: str | None, environment: Mapping[str, str], unique: str = "") -> Identity:
+    """`unique` ends the id of a job that has nothing to share with other nodes."""
     if name is not None and (not name.strip(".") or "/" in name or printable(name) != name or len(name.encode()) > 100):
         raise UserError(f"--job {name!r} cannot name a folder. Give up to 100 printable characters, with no slash.")
     slurm = environment.get("SLURM_JOB_ID")
     rendezvous = option(command, "--rdzv-id") or environment.get("TORCHELASTIC_RUN_ID")
     aliases = [printable(each) for each in (slurm, rendezvous) if each and each != "none"]
     shared = slurm or (rendezvous if rendezvous != "none" else None) or _meeting_point(command, environment)
-    suffix = _safe(shared) if shared else secrets.token_hex(2)
+    suffix = _safe(shared) if shared else unique or secrets.token_hex(2)
     return Identity(
         name or f"{script_name(command)}-{suffix}", aliases, _node(command, environment), bool(name or shared)
     )

@@ -8,11 +8,11 @@ import shutil
 import signal
 import subprocess
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NoReturn
 
-from ..collect import jobs, procfs
+from ..collect import jobs
 from ..recording.folder import claim
 from ..wire import runtime
 from ..wire.errors import UserError
@@ -50,27 +50,34 @@ def start(
         cause = "is not executable" if os.path.isfile(command[0]) else "was not found"
         raise UserError(f"the command {command[0]!r} {cause}. Check its spelling and PATH.{hint}")
     variables = environment.as_received()
+    job = prepare(command, name, out, variables)
+    try:
+        log = Log(job.id) if capture else None
+        if log is not None:
+            variables.setdefault("PYTHONUNBUFFERED", "1")  # as on the terminal that it would have had
+        relay = Relay()
+        process = _spawn(command, environment.with_probe(variables, job.folder), log)
+    except BaseException:
+        job.remove()
+        raise
+    relay.aim(process.pid)
+    job = replace(job.started_as(process.pid, os.getpid()), max_bytes=max_bytes, profile_every_s=profile_every_s)
+    return Started(job, process, relay, log)
+
+
+def prepare(command: list[str], name: str | None, out: str | None, variables: dict[str, str]) -> jobs.Job:
+    """A job that has its runtime folder and its recording, and no process yet."""
     identity = identify(command, name, variables)
     recording = Path(out if out is not None else os.path.join(runtime.DEFAULT_RUNS, identity.id)).absolute()
     jobs.running()  # clears away what killed jobs left
     folder = runtime.make_job_folder(f"{identity.id}.{os.getpid()}")
+    job = jobs.Job(identity.id, folder, identity.node, 0, 0, command=mask_command(command), aliases=identity.aliases)
     try:
         attempt = claim(recording, identity.id, identity.node, identity.repeatable)
-        log = Log(identity.id) if capture else None
-        if log is not None:
-            variables.setdefault("PYTHONUNBUFFERED", "1")  # as on the terminal that it would have had
-        relay = Relay()
-        process = _spawn(command, environment.with_probe(variables, folder), log)
     except BaseException:
-        shutil.rmtree(folder, ignore_errors=True)
+        job.remove()
         raise
-    relay.aim(process.pid)
-    job = jobs.Job(
-        identity.id, folder, identity.node, process.pid, _start_time(process.pid),
-        os.getpid(), _start_time(os.getpid()),
-        mask_command(command), identity.aliases, "probe", str(recording), attempt, max_bytes, profile_every_s,
-    )  # fmt: skip
-    return Started(job, process, relay, log)
+    return replace(job, recording=str(recording), attempt=attempt)
 
 
 def become(command: list[str]) -> NoReturn:
@@ -91,8 +98,3 @@ def _spawn(command: list[str], variables: dict[str, str], log: Log | None) -> su
         raise UserError(
             f"cannot start {command[0]!r}: {error.strerror}. If it is a script, check its #! line."
         ) from error
-
-
-def _start_time(pid: int) -> int:
-    now = procfs.stat_of(pid)
-    return now.started if now else -1

@@ -11,6 +11,7 @@ from ..wire.samples import Frame, Stack
 from .state import Incident, RankState, Seen
 
 MIN_US = 500_000
+_SAMPLED_MIN_US = 1_500_000  # longer than a burst of samples
 _USUAL_STEPS = 5
 _SLACK_US = 100_000
 _SEEN_KEPT = 8
@@ -18,7 +19,7 @@ _FRAMES_KEPT = 20
 
 
 def threshold_us(rank: RankState) -> int:
-    return max(MIN_US, _USUAL_STEPS * (rank.usual_step_us or 0))
+    return _SAMPLED_MIN_US if rank.facts.clock == "estimate" else max(MIN_US, _USUAL_STEPS * (rank.usual_step_us or 0))
 
 
 def where(frames: Sequence[Frame]) -> Frame | None:

@@ -116,6 +116,8 @@ class Model:
         now = rank.now
         if tick.now is not None or now is None or not now.open_us or self.state.standstill is None:
             return []
+        if rank.facts.clock == "estimate":  # the sampler closes it
+            return []
         us = [0] * codes.PHASES
         us[codes.BLOCKED if rank.waiting else now.phase] = now.for_us
         return [Span(tuple(us), loader=now.loader, worker=now.worker)]
@@ -179,7 +181,8 @@ class Model:
         if rank is None:
             return False
         mark = rank.marks[-1] if rank.marks else Tally()
-        return max(rank.tally.steps - mark.steps, rank.tally.batches - mark.batches) >= _MARK_STEPS
+        steps = max(rank.tally.steps - mark.steps, rank.tally.batches - mark.batches)
+        return steps >= _MARK_STEPS or rank.facts.clock == "estimate"
 
     def _is_silent(self, number: int) -> bool:
         """Whether the rank has nothing more to report: it is unseen or gone, or its node is lost."""

@@ -11,9 +11,10 @@ from typing import NamedTuple
 from ..wire import codes
 from . import causes
 from .spans import PAUSE_FLOOR_US
-from .state import Leg, RankState, State
+from .state import Leg, RankState, State, is_sampled
 from .tally import Tally, copy_of, minus
 
+_MAY_WAIT = (codes.BACKWARD, codes.BLOCKED)
 _CAUSES = {
     codes.HOST: (causes.PAUSE,),
     codes.DATA: (causes.INPUT,),
@@ -55,7 +56,7 @@ def periods(state: State, ended_well: bool) -> tuple[Period, Period]:
                 unsettled[number].append(leg)
     whole = {number: _up_to_now(state, rank, unsettled[number]) for number, rank in state.ranks.items()}
     tails = {number: rank.tail_us for number, rank in state.ranks.items()} if ended_well else {}
-    sampled = any(rank.facts.clock == "estimate" for rank in state.ranks.values())
+    sampled = is_sampled(state)
     period = _period(whole, tails, sampled)
     if not any(rank.marks for rank in state.ranks.values()):
         return period, period
@@ -94,8 +95,6 @@ def _up_to_now(state: State, rank: RankState, unsettled: list[Leg]) -> Tally:
 
 def _wait_so_far_us(state: State, rank: RankState) -> int:
     assert rank.now and rank.waiting
-    if rank.facts.clock == "estimate":
-        return rank.now.for_us if rank.waits_for else 0
     if rank.waiting.op in codes.UNMATCHED_OPS:
         return 0
     if rank.waits_for:
@@ -131,6 +130,7 @@ def _period(tallies: dict[int, Tally], tails: dict[int, tuple[int, int, int]], s
         number: parts_of(tally.phases_us, tally.peer_us, tails.get(number, (0, 0, 0)))
         for number, tally in tallies.items()
     }
+    parts = _sampled_parts(tallies) if sampled else parts
     active = [tally for tally in tallies.values() if tally.steady_us]
     wall_us = max((sum(tally.phases_us) for tally in tallies.values()), default=0)
     steady_us = max((tally.steady_us for tally in active), default=0)
@@ -148,6 +148,20 @@ def parts_of(phases_us: Sequence[int], peer_us: int, tail_us: tuple[int, int, in
         peer_wait=max(0, peer - tail_us[1]),
         host=max(0, host + gc + compiling - tail_us[2]),
     )
+
+
+def _sampled_parts(tallies: dict[int, Tally]) -> dict[int, Parts]:
+    """A stack cannot tell backward from the wait at its end. What a rank has more of than any other is waiting."""
+    seen = [(tally.phases_us, total) for tally in tallies.values() if (total := sum(tally.phases_us))]
+    backward, blocked = (min((us[phase] / total for us, total in seen), default=0) for phase in _MAY_WAIT)
+    parts = {}
+    for number, tally in tallies.items():
+        us, total = list(tally.phases_us), sum(tally.phases_us)
+        waited_us = max(0, us[codes.BACKWARD] - round(backward * total))
+        us[codes.BACKWARD] -= waited_us
+        us[codes.BLOCKED] += waited_us
+        parts[number] = parts_of(us, max(0, us[codes.BLOCKED] - round(blocked * total)))
+    return parts
 
 
 def _sampled_costs(tallies: list[Tally]) -> list[float]:

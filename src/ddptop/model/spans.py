@@ -117,6 +117,8 @@ def _report_stalls(
         "compile": us[codes.COMPILE],
         "compute": sum(us[codes.FORWARD : codes.OPTIMIZER + 1]),
     }
+    if rank.facts.clock == "estimate":  # with no steps to go by, a long stretch of compute may be the usual one
+        del kinds["compute"]
     for kind, for_us in kinds.items():
         if for_us > incidents.threshold_us(rank):
             blamed = (span.worker, span.loader) if kind == "data" else (-1, -1)
@@ -145,8 +147,6 @@ def _count_progress(rank: RankState, span: Span, total_us: int) -> None:
 def unmatched_wait_us(rank: RankState, span: Span) -> int:
     """A collective that raised, or never ended, has no match. It may have been seen to wait for someone."""
     blocked_us = sum(span.us[codes.BLOCKED : codes.BLOCKED + 1])
-    if rank.facts.clock == "estimate":  # the sampler has split it already, and gives the transfer a sync
-        return 0 if span.sync else blocked_us
     return blocked_us if span.sync is None and rank.waits_for and rank.now and blocked_us >= rank.now.for_us else 0
 
 

@@ -162,6 +162,7 @@ class Position(Struct, omit_defaults=True):
     batches: int = 0
     warm: bool = False
     busy: bool = False  # on the CPU
+    sampled: bool = False  # seen from outside
     left_behind: Sync | None = None  # a collective that a peer has finished, and it has not
 
 
@@ -202,3 +203,8 @@ class State(Struct, omit_defaults=True):
     standstill: Standstill | None = None
     incidents: int = 0
     overflows: int = 0
+
+
+def is_sampled(state: State) -> bool:
+    """Whether its figures are estimates from stack samples."""
+    return any(rank.facts.clock == "estimate" for rank in state.ranks.values())

@@ -10,15 +10,19 @@ from ..wire import codes
 from ..wire.samples import Sync, WorkerRow
 from . import incidents
 from .groups import Groups
-from .state import Position, RankState, Standstill, State
+from .state import Position, RankState, Standstill, State, is_sampled
 
 _HANG_US = 5_000_000
 _HANG_STEPS = 10
 _BUSY_PCT = 10
 _DEVICE_STALL_US = 1_000_000
+_SAMPLES_APART_US = 4_000_000
 
 
 def update_waits(state: State, groups: Groups) -> None:
+    if is_sampled(state):
+        _update_sampled_waits(state)
+        return
     behind: dict[tuple[int, int], list[RankState]] = {}
 
     def absent_from(sync: Sync) -> list[RankState]:
@@ -53,6 +57,21 @@ def update_waits(state: State, groups: Groups) -> None:
             rank.waits_for = [each.facts.rank for each in absent_from(sync) if each.at_us >= began_us][:64]
 
 
+def _update_sampled_waits(state: State) -> None:
+    """With no sequence numbers, those that wait are waiting for those that do not."""
+    stalled: list[int] = []
+    moving: list[int] = []
+    for number, rank in state.ranks.items():
+        now, process = rank.now, rank.usage.state if rank.usage else ""
+        rank.waiting = now.sync if now and now.phase == codes.BLOCKED and process not in ("T", "t") else None
+        if rank.waiting is None and (now or process == "X"):
+            (stalled if now is None or now.for_us > _DEVICE_STALL_US else moving).append(number)
+    for rank in state.ranks.values():
+        # One that seems to move may only have been sampled a moment before it arrived.
+        long = rank.now is not None and rank.now.for_us > _SAMPLES_APART_US
+        rank.waits_for = sorted(stalled + moving * long)[:64] if rank.waiting else []
+
+
 def chain_ends(waits_for: Callable[[int], list[int]], start: Iterable[int]) -> list[int]:
     """Follow waits to the ranks that wait for nobody. Empty if they only go round in a circle."""
     seen, todo, ends = set(start), list(start), []
@@ -73,6 +92,8 @@ def owing_worker(rank: RankState) -> WorkerRow | None:
     if now is None or loader is None:
         return None
     owing = now.worker if loader.next_worker is None or loader.at_us < rank.at_us else loader.next_worker
+    if rank.facts.clock == "estimate" and (owing < 0 or now.for_us < _DEVICE_STALL_US):
+        return None  # workers' stacks tell who is owed only in a long wait
     if owing < 0:  # batches come in any order, so all are late, and the slowest stands for them
         busy = [row for row in loader.workers if row.state == codes.FETCHING]
         return max(busy, key=lambda row: row.for_ms or 0, default=None)
@@ -98,6 +119,8 @@ def _fell(state: State, position: Position) -> bool:
     now = state.ranks[position.rank].now
     if position.phase is None:
         return False
+    if position.sampled:  # from outside, a rank that leaves its place may as well have moved on
+        return now is None and (usage := state.ranks[position.rank].usage) is not None and usage.state == "X"
     return now is None or (position.waiting is not None and _HANG_US <= position.for_us > now.for_us)
 
 
@@ -112,7 +135,7 @@ def _position(rank: RankState) -> Position:
         default=None,
     )
     position.ran_out, position.epoch = (loader.last_length, loader.epochs) if loader else (None, 0)
-    position.warm = rank.warm_up_us is not None
+    position.warm, position.sampled = rank.warm_up_us is not None, rank.facts.clock == "estimate"
     now = rank.now
     if now is None:
         return position

@@ -123,6 +123,11 @@ def node_hooker(hook: Callable[[Any], None]) -> Callable[[Any], None]:
     return methodcaller("_register_hook_dict", carrier)
 
 
+def is_profiling() -> bool:
+    """On any thread."""
+    return bool(getattr(sys.modules[_PROFILER], "_is_profiler_enabled", False) or torch.autograd._profiler_enabled())
+
+
 def is_in_backward() -> bool:
     return bool(torch._C._current_graph_task_id() != -1)
 

@@ -130,7 +130,7 @@ def install() -> None:
         wrap(feature, target, _yield_to_theirs)
     wrap(feature, private.PROFILER_STOP, lambda args, kwargs: True, _theirs_ended)
     # A probe that is injected has missed the start of a profiler that is running already.
-    _Window.theirs = torch.autograd._profiler_enabled()
+    _Window.theirs = private.is_profiling()
     atexit.register(_end_now)
 
 

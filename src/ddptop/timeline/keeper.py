@@ -73,7 +73,7 @@ class Keeper:
     @property
     def problem(self) -> str:
         writer = self._recorder.writer
-        return (writer and writer.problem) or ""
+        return (writer.problem or "") if writer else "This job is not being recorded: no folder could be made for it."
 
     def take(self, tick: Tick) -> None:
         self._backlog.add(tick, self._recorder.model.state)

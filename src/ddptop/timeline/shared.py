@@ -27,13 +27,17 @@ class Shared(Live):
 
     @property
     def notices(self) -> list[str]:
+        return super().notices + self.merge_notices
+
+    @property
+    def merge_notices(self) -> list[str]:
         seen, follower = self._seen(), self._follower
         if seen is not None:
             late = self._concluded and not seen.diagnosis.snapshot.ended
-            return super().notices + seen.notices + (["Other nodes have not ended yet."] if late else [])
+            return seen.notices + (["Other nodes have not ended yet."] if late else [])
         if follower is not None and (follower.seen is not None or not follower.looked.is_set()):
-            return [*super().notices, "This is one node's view: the shared folder is still being read, or has stalled."]
-        return super().notices
+            return ["This is one node's view: the shared folder is still being read, or has stalled."]
+        return []
 
     def poll(self, timeout_s: float) -> bool:
         changed = super().poll(timeout_s)

@@ -10,6 +10,8 @@ from collections.abc import Iterator
 from .errors import UserError
 
 JOB_VARIABLE = "DDPTOP_JOB_DIR"  # tells the probe where its rings go
+FOLDER_VARIABLE = "DDPTOP_RUNTIME_DIR"
+BOOT_FOLDER = os.path.join(os.path.dirname(os.path.dirname(os.path.realpath(__file__))), "probe", "boot")
 DEFAULT_RUNS = "ddptop-runs"  # where recordings go, under the current folder
 JOB_FILE = "job.json"
 END_FILE = "end.json"
@@ -23,7 +25,7 @@ _AMPLE_BYTES = 1 << 29
 
 def candidates() -> list[str]:
     """XDG_RUNTIME_DIR is not among them: a batch job and a login on the same node disagree on it."""
-    chosen = os.environ.get("DDPTOP_RUNTIME_DIR")
+    chosen = os.environ.get(FOLDER_VARIABLE)
     if chosen:
         return [os.path.abspath(chosen)]
     return [f"{base}/ddptop-{os.getuid()}" for base in ("/dev/shm", "/tmp")]
@@ -41,7 +43,7 @@ class NoRuntimeFolder(UserError):
     pass
 
 
-def make_job_folder(name: str) -> str:
+def make_job_folder(name: str, exist_ok: bool = False) -> str:
     reasons = []
     # DataLoader workers need /dev/shm, so where it is small, as in a container, the rings go elsewhere.
     for base in sorted(candidates(), key=lambda base: _free_bytes(os.path.dirname(base)) < _AMPLE_BYTES):
@@ -54,7 +56,7 @@ def make_job_folder(name: str) -> str:
                 reasons.append(f"{base} is full")
                 continue
             folder = os.path.join(base, name)
-            os.mkdir(folder, 0o700)
+            os.makedirs(folder, 0o700, exist_ok)
         except OSError as error:
             reasons.append(f"{base}: {error.strerror}")
         else:

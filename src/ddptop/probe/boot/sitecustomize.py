@@ -39,4 +39,5 @@ try:
 except (ImportError, OSError):
     pass  # ddptop was removed under the job, which goes on without it
 finally:
-    _chain()
+    if __name__ == "sitecustomize":  # late.py runs it under another name
+        _chain()

@@ -1,0 +1,1 @@
+"""Watches a job that has no probe, through /proc and py-spy alone."""

@@ -1,0 +1,59 @@
+"""Which process is which rank, in a job that has no probe to say so."""
+
+from __future__ import annotations
+
+from ..background import Repeated
+from ..jobs import Job
+from .census import Census
+from .sampled import SampledRank
+from .teams import Team, team_of
+
+_BY_ORDER = "Nothing outside these ranks names them, so they are numbered in the order in which they started."
+
+
+class OutsideRoster:
+    def __init__(self, job: Job, attempt: int) -> None:
+        self.attempt = attempt
+        self.ranks: dict[int, SampledRank] = {}
+        self.notices: dict[str, str] = {}
+        self._job = job
+        self._census = Census()
+        self._seat(*self._survey())
+        self._surveys = Repeated(self._survey)  # reading a process's memory map waits while that is locked
+
+    def poll(self) -> None:
+        for rank in self.ranks.values():
+            rank.poll()
+        problem = next((rank.problem for rank in self.ranks.values() if rank.problem), "")
+        self.notices["ptrace"] = problem and f"{problem} Until then only /proc and NVML show."
+
+    def settle(self) -> None:
+        if (survey := self._surveys.take()) is not None:
+            self._seat(*survey)
+
+    def _survey(self) -> tuple[Team, dict[int, list[int]]]:
+        """The ranks, and the pids of each one's workers."""
+        self._census.refresh(self._job.roots)
+        team = team_of(each for each in self._census.processes.values() if each.parent is None)
+        workers: dict[int, list[int]] = {number: [] for number in team.ranks}
+        owners = {process: number for number, process in team.ranks.items()}
+        for each in self._census.processes.values():
+            if each not in owners and each.parent in owners:
+                owners[each] = owners[each.parent]
+                if each.role == "worker" and each.parent.role != "worker":
+                    workers[owners[each]].append(each.pid)
+        return team, workers
+
+    def _seat(self, team: Team, workers: dict[int, list[int]]) -> None:
+        numbers = {rank.pid: number for number, rank in self.ranks.items()}
+        if any(each.pid not in numbers and number in self.ranks for number, each in team.ranks.items()):
+            self.attempt, self.ranks, numbers = self.attempt + 1, {}, {}  # a restart
+        # A rank keeps its number when one that was started before it has gone.
+        for number, process in team.ranks.items():
+            seat = numbers.get(process.pid, number)
+            rank = self.ranks.get(seat) or self.ranks.setdefault(seat, SampledRank(process, seat, self._job.folder))
+            if (team.world_size or 0) > (rank.facts.world_size or 0):
+                rank.facts.world_size, rank.facts_changed = team.world_size, True
+            rank.crew.update(workers[number])
+        if team.by_order:
+            self.notices["order"] = _BY_ORDER
