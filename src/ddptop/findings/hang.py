@@ -33,10 +33,8 @@ def check(snapshot: Snapshot) -> Iterator[Finding]:
     if still is None:
         return
     waiters = [each for each in still.positions if each.waiting and each.for_us >= still.threshold_us]
-    verdict = (
-        _stopped(still) or _stuck_worker(still) or _absent(still, waiters) or _all_waiting(snapshot, still, waiters)
-    )
-    verdict = verdict or _frozen_alone(still, waiters)
+    verdict = _stopped(still) or _stuck_worker(still) or _absent(still, waiters) or _left_behind(waiters)
+    verdict = verdict or _all_waiting(snapshot, still, waiters) or _frozen_alone(still, waiters)
     if verdict is None:
         return
     culprits = [each.rank for each in verdict.culprits]
@@ -44,10 +42,10 @@ def check(snapshot: Snapshot) -> Iterator[Finding]:
     left_s = slowdown.time_left(snapshot, [(each.waiting.group, each.for_us) for each in waiters if each.waiting])
     lead = f"Hung for {words.duration(still.for_us)}{' before it ended' if snapshot.ended else ''}."
     chain = ""
-    if victims and victims[0].waiting and verdict.cause not in (None, "mismatched-collective", "transport"):
-        chain = (
-            f" {words.ranks_do([each.rank for each in victims], 'waits')} in {words.collective(victims[0].waiting)}."
-        )
+    if victims and verdict.cause not in (None, "mismatched-collective", "transport"):
+        calls = {words.collective(each.waiting) for each in victims if each.waiting}
+        where = calls.pop() if len(calls) == 1 else "collectives"
+        chain = f" {words.ranks_do([each.rank for each in victims], 'waits')} in {where}."
     busy = slowdown.busy_but_waiting(snapshot, [each.rank for each in victims])
     yield Finding(
         "hang",
@@ -153,6 +151,20 @@ def _absent(still: Standstill, waiters: list[Position]) -> _Verdict | None:
     )
 
 
+def _left_behind(waiters: list[Position]) -> _Verdict | None:
+    """On CUDA the host goes on launching, so a rank whose GPU has stopped seems to be present everywhere."""
+    behind = [each for each in waiters if each.left_behind]
+    if not behind or (sync := behind[0].left_behind) is None:
+        return None
+    return _Verdict(
+        "missing-rank",
+        behind,
+        f"{words.ranks_do([each.rank for each in behind], 'has', 'have')} not got past {words.collective(sync)} "
+        f"#{sync.seq}, which peers have finished: the device is stuck.",
+        f"Look for an Xid in `dmesg` on rank {behind[0].rank}'s node, and leave its GPU out.",
+    )
+
+
 def _chain_ends(still: Standstill, waiters: list[Position]) -> list[Position]:
     by_rank = {each.rank: each for each in still.positions}
     ends = chain_ends(
@@ -192,7 +204,10 @@ def _all_waiting(snapshot: Snapshot, still: Standstill, waiters: list[Position])
     sync = camps[0][0].waiting
     assert sync is not None
     sampled, ops = waiters[0].sampled, {camp[0].waiting.op for camp in camps if camp[0].waiting}
-    if len(camps) > 1 and not (sampled and ops & {"send", "recv"}):
+    groups = {camp[0].waiting.group for camp in camps if camp[0].waiting}
+    # Groups that each have all their members in one collective do not contradict each other.
+    at_odds = len(groups) < len(camps) or any(each.waits_for for each in waiters)
+    if len(camps) > 1 and at_odds and not (sampled and ops & {"send", "recv"}):
         short = [each for each in waiters if _ran_out(still, each)]
         return _uneven(short) if short else _mismatched(camps)
     unsure = not all(each.warm for each in waiters) or (sampled and ops <= {"wait", "rendezvous"})

@@ -33,7 +33,7 @@ def update_waits(state: State, groups: Groups) -> None:
 
     for rank in state.ranks.values():
         now = rank.now
-        rank.waiting, rank.waits_for = None, []
+        rank.waiting, rank.waits_for, rank.left_behind = None, [], _left_behind(state, groups, rank)
         if now is None or now.phase in codes.DATA_PHASES:
             continue
         if now.phase == codes.BLOCKED and now.sync and now.sync.op != "wait":
@@ -55,6 +55,16 @@ def update_waits(state: State, groups: Groups) -> None:
             # A reading of a peer from before this wait began says nothing about it.
             began_us = rank.at_us - now.for_us
             rank.waits_for = [each.facts.rank for each in absent_from(sync) if each.at_us >= began_us][:64]
+
+
+def _left_behind(state: State, groups: Groups, rank: RankState) -> Sync | None:
+    """Its oldest unfinished collective, if a peer's flight recorder shows that one as finished."""
+    if not rank.flight or (sync := rank.flight[0]).op in codes.ROOTED_OPS:
+        return None
+    for peer in filter(None, map(state.ranks.get, groups.members(sync.group)[:64])):
+        if any(each.group == sync.group and each.seq > sync.seq for each in peer.flight):
+            return sync
+    return None
 
 
 def _update_sampled_waits(state: State) -> None:
@@ -145,6 +155,7 @@ def _position(rank: RankState) -> Position:
     position.phase, position.for_us = now.phase, now.for_us
     position.frozen_us = min(now.for_us, rank.at_us - rank.moved_us.get(mover, 0))
     position.waiting, position.waits_for = rank.waiting, rank.waits_for
+    position.left_behind = rank.left_behind
     position.where = incidents.where_now(rank)
     position.loader = now.loader if now.phase in codes.DATA_PHASES else -1
     if worker is not None:

@@ -1,0 +1,57 @@
+"""The probe in a job that ddptop did not start."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+from harness import PATIENCE_S, finding, line_of, python, until
+
+JOB = Path(__file__).with_name("late_job.py")
+
+
+def training(sandbox, *arguments):
+    process = sandbox.spawn(python(JOB, *arguments))
+    until(lambda: "training" in sandbox.read("job.out"), "the job to train")
+    return process
+
+
+def assert_names_the_slow_rank_and_ends_unharmed(sandbox, process):
+    report = sandbox.report_when(lambda report: (finding(report, "slow-compute") or {}).get("where"), process.pid)
+    found = finding(report, "slow-compute")
+    assert (report["job"]["source"], found["ranks"], found["where"]["line"]) == ("probe", [1], line_of(JOB, "slow"))
+    (sandbox.folder / "finish").touch()
+    assert (process.wait(PATIENCE_S), sandbox.read("job.out")) == (0, "training\n")
+    until(lambda: not sandbox.processes() and not list(sandbox.runtime.iterdir()), "the collector to leave")
+    assert finding(sandbox.report(report["job"]["id"]), "slow-compute")["ranks"] == [1]
+
+    sums = [sandbox.read(f"{rank}.sum") for rank in (0, 1)]
+    assert sandbox.call(python(JOB, sums[0].split()[0])).returncode == 0
+    assert [sandbox.read(f"{rank}.sum") for rank in (0, 1)] == sums
+
+
+@pytest.mark.skipif(not shutil.which("gdb"), reason="gdb is not installed")
+def test_injection(sandbox):
+    process = training(sandbox)
+    without_gdb = sandbox.ddptop("attach", process.pid, "--inject", "--once", env={"PATH": ""})
+    assert (without_gdb.returncode, "gdb is needed" in without_gdb.stderr) == (2, True)
+    collector = sandbox.collector(f"late_job-{process.pid}")
+    collector.kill()
+    until(lambda: collector not in sandbox.processes())
+
+    for said in ("The probe is loaded", "has the probe already"):
+        done = sandbox.ddptop("attach", process.pid, "--inject", "--once")
+        assert (done.returncode, said in done.stderr) == (0, True), done.stderr
+    assert_names_the_slow_rank_and_ends_unharmed(sandbox, process)
+    assert sandbox.read("job.err") == ""
+
+
+def test_start(sandbox):
+    process = training(sandbox, "start")
+    assert_names_the_slow_rank_and_ends_unharmed(sandbox, process)
+    assert sandbox.read("job.err") == f"ddptop: job job. Watch it with: ddptop attach {process.pid}\n"
+
+
+def test_start_never_raises(sandbox):
+    done = sandbox.call(python("-c", "import ddptop; print(ddptop.start(out='/proc/runs'))"))
+    assert (done.returncode, done.stdout) == (0, "None\n")
+    assert "cannot record into /proc/runs" in done.stderr and list(sandbox.runtime.iterdir()) == []

@@ -1,0 +1,44 @@
+"""Unedited jobs in other frameworks, and with several process groups."""
+
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+from harness import line_of, python, torchrun, warnings_of
+
+JOB = Path(__file__).with_name("framework_job.py")
+
+
+def needing(module, *values):
+    return pytest.param(*values, marks=pytest.mark.skipif(not find_spec(module), reason=f"{module} is not installed"))
+
+
+@pytest.mark.parametrize(
+    ("name", "code", "marker"),
+    [
+        needing("lightning", "lightning", "slow-input", "slow data"),
+        needing("transformers", "transformers", "slow-input", "slow data"),
+        needing("torchdata", "stateful", "slow-input", "slow data"),
+        ("fsdp", "slow-compute", "slow forward"),
+    ],
+)
+def test_the_fault_is_named_with_its_rank_and_line(sandbox, name, code, marker):
+    report = sandbox.record(torchrun(2, JOB, name) if name == "transformers" else python(JOB, name))
+    found = warnings_of(report)[0]
+    assert (found["code"], found["ranks"]) == (code, [1])
+    assert (Path(found["where"]["file"]), found["where"]["line"]) == (JOB, line_of(JOB, marker))
+    assert [rank["steps"] for rank in report["ranks"]] == [24, 24]
+    assert report["ranks"][1]["caused_wait_s"] > report["ranks"][0]["caused_wait_s"]
+    assert not [notice for notice in report["notices"] if notice.startswith("Probe")]
+
+
+def test_blame_follows_the_chain_of_waits_through_two_groups(sandbox):
+    report = sandbox.record(python(JOB, "groups"))
+    caused = [rank["caused_wait_s"] for rank in report["ranks"]]
+    assert caused[1] > 5 * max(caused[0], caused[2])
+    assert [(each["code"], each["ranks"]) for each in warnings_of(report)] == [("slow-input", [1])]
+
+
+def test_send_and_recv_count_as_communication(sandbox):
+    waiting = sandbox.record(python(JOB, "pipeline"))["ranks"][0]["seconds"]
+    assert waiting["comm"] > 0.8 * waiting["total"]

@@ -1,0 +1,69 @@
+"""The job computes the same with the probe as without, even when the probe fails."""
+
+import json
+from pathlib import Path
+
+from harness import python, until
+
+HERE = Path(__file__).parent
+
+
+def test_weights_random_state_and_compiled_graphs_are_identical_at_three_ranks(sandbox):
+    def outcomes():
+        return [json.loads(sandbox.read(f"{rank}.json")) for rank in range(3)]
+
+    done = sandbox.call(python(HERE / "identical_job.py"))
+    assert done.returncode == 0, done.stderr
+    bare = outcomes()
+    report = sandbox.record(python(HERE / "identical_job.py"))
+    assert outcomes() == bare
+    assert bare[0]["graphs"] and bare[0]["tensors"] != bare[1]["tensors"]
+    assert [rank["steps"] >= 8 for rank in report["ranks"]] == [True] * 3
+
+
+def test_a_hook_that_raises_and_a_missing_private_api_cost_only_their_features(sandbox):
+    bare = sandbox.call(python(HERE / "broken_job.py", "nothing")).stdout
+
+    report = sandbox.record(python(HERE / "broken_job.py", "hooks"), "hooks")
+    assert sandbox.last.stdout == bare != ""
+    lost = [notice for notice in report["notices"] if "ZeroDivisionError" in notice]
+    assert [
+        any(feature in each for each in lost) for feature in ("forward", "backward", "optimizer", "DataLoader")
+    ] == [True] * 4
+
+    report = sandbox.record(python(HERE / "broken_job.py", "api"), "api")
+    assert (sandbox.last.stdout, report["ranks"][0]["steps"]) == (bare, 12)
+    (notice,) = [each for each in report["notices"] if each.startswith("Probe")]
+    assert "buffer broadcast is off: this torch has no" in notice
+
+
+def test_a_ring_that_overflows_loses_detail_but_no_step(sandbox):
+    script = (
+        "import os, time, torch\n"
+        "model, batches = torch.nn.ReLU(), iter(torch.utils.data.DataLoader(torch.ones(9000, 1)))\n"
+        "model(next(batches))\n"
+        "while not os.path.exists('go'): time.sleep(0.05)\n"
+        "for batch in batches: model(batch)\n"
+    )
+    run = sandbox.start(python("-c", script))
+    sandbox.report_when(lambda report: report["ranks"] and report["ranks"][0]["steps"])
+    sandbox.collector().suspend()
+    (sandbox.folder / "go").touch()
+    assert until(lambda: run.poll() is not None) and run.returncode == 0
+    report = sandbox.report(sandbox.recording())
+    assert report["ranks"][0]["steps"] == 9000
+    assert any("The ring overflowed" in notice for notice in report["notices"])
+
+
+def test_a_damaged_ring_is_refused(sandbox):
+    script = (
+        "import os, time, torch\nwhile not os.path.exists('finish'): torch.nn.ReLU()(torch.ones(1)); time.sleep(0.01)"
+    )
+    run = sandbox.start(python("-c", script))
+    sandbox.report_when(lambda report: report["ranks"] and report["ranks"][0]["steps"])
+    with open(next(sandbox.runtime.glob("*/*.rank")), "r+b") as ring:
+        ring.seek(704 + 11 * 8)  # the totals, which now run backwards
+        ring.write((-(10**15)).to_bytes(8, "little", signed=True))
+    sandbox.report_when(lambda report: any("its ring is damaged" in notice for notice in report["notices"]))
+    (sandbox.folder / "finish").touch()
+    assert until(lambda: run.poll() is not None) and run.returncode == 0
