@@ -19,8 +19,8 @@ class Link:
 
 def exchange(link: Link, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
     link.exchanges_left -= 1
+    work = dist.all_reduce(bucket.buffer().div_(dist.get_world_size()), async_op=True)
     if link.exchanges_left >= 0:
-        work = dist.all_reduce(bucket.buffer().div_(dist.get_world_size()), async_op=True)
         return work.get_future().then(lambda done: done.value()[0])
     lost = torch.futures.Future()
     timeout = threading.Timer(link.timeout_s, lost.set_exception, [TimeoutError("the link is down")])

@@ -288,10 +288,6 @@ def to_device(model):
 
 def use_nccl(ddp):
     """As the reducer does: buckets go to NCCL's stream, and the training stream waits for them after backward."""
-    world = torch.distributed.distributed_c10d._world
-    group = ddp.process_group
-    # What init_process_group() leaves on a GPU machine when it is given no backend.
-    world.pg_map[group], world.pg_backend_config[group] = ("undefined", world.pg_map[group][1]), "cuda:nccl"
     nccl = _Queue(state.device)
 
     def reduce(_, bucket):

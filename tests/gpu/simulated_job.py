@@ -165,6 +165,7 @@ def data_parallel(rank):
 
 def be_rank(scenario, rank, world):
     if world > 1:
+        dist.get_backend_config = lambda group: "cuda:nccl"
         dist.init_process_group("gloo", f"file://{os.getcwd()}/store", rank=rank, world_size=world)
     cuda.initialise(rank + 1, rank, world)
     scenario(rank)

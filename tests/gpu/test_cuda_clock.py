@@ -4,7 +4,7 @@ import json
 
 import pytest
 from gpu_fixtures import SIMULATED_JOB, build_driver, cpu_build_only
-from harness import Sandbox, finding, line_of, python, until, warnings_of
+from harness import Sandbox, faults_of, finding, line_of, python, until
 from stand_in_driver import uuid_of
 
 pytestmark = cpu_build_only()
@@ -45,7 +45,7 @@ def test_collectives_on_a_side_stream_are_charged_to_the_late_rank(sandbox):
     seconds = report["ranks"][0]["seconds"]
     assert seconds["peer_wait"] + seconds["comm"] == pytest.approx(truth_of(sandbox)["waited"], rel=0.15)
     assert seconds["peer_wait"] > 3 * seconds["comm"]
-    assert [(each["code"], each["ranks"]) for each in warnings_of(report)] == [("slow-input", [1])]
+    assert [(each["code"], each["ranks"]) for each in faults_of(report)] == [("slow-input", [1])]
 
 
 @pytest.fixture(scope="module")
@@ -84,7 +84,7 @@ def test_each_part_is_what_the_device_saw(starved):
 
 
 def test_the_starved_rank_is_blamed_and_not_the_one_that_spins(starved):
-    assert [(each["code"], each["ranks"]) for each in warnings_of(starved.final)] == [("slow-input", [1])]
+    assert [(each["code"], each["ranks"]) for each in faults_of(starved.final)] == [("slow-input", [1])]
     lines = {line_of(SIMULATED_JOB, marker) for marker in ("slow", "stuck")}
     assert finding(starved.final, "slow-input")["where"]["line"] in lines
 

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 
 import psutil
 import pytest
-from harness import DDPTOP, Sandbox, finding, line_of, until, warnings_of
+from harness import DDPTOP, Sandbox, faults_of, finding, line_of, until
 from loopback import JOB, Sshd, free_port, node_command, wrong_clock
 
 from ddptop.collect import jobs
@@ -78,7 +78,7 @@ def test_attach_on_one_node_merges_the_folder_and_gets_the_far_line(job):
     live.close()
     assert line.line == line_of(JOB, "slow")
     assert_blames_the_far_rank(job.near.report(job.here.id))
-    assert "Rank 1 takes" in job.far.ddptop("attach", "--once").stdout
+    assert "Rank 1 comes late" in job.far.ddptop("attach", "--once").stdout
 
 
 def test_a_node_alone_blames_nobody_and_says_who_is_unseen(job):
@@ -170,6 +170,6 @@ def test_the_closing_report_and_the_recording_cover_both_nodes(job):
     report = job.near.report(job.out)
     assert_blames_the_far_rank(report)
     assert report["job"]["state"] == "finished"
-    assert all(each["ranks"] == [1] for each in warnings_of(report))
+    assert all(each["ranks"] == [1] for each in faults_of(report))
     assert report["job"]["updated_at"] - report["job"]["started_at"] < 420
     until(lambda: not [each for each in job.far.processes() if each.status() != psutil.STATUS_ZOMBIE], "relays to end")

@@ -68,6 +68,7 @@ class Sources:
             self._cwd = "/"
         # A script that was installed with pip is still the user's, and so are the files beside it.
         self._home = os.path.dirname(os.path.join(self._cwd, script)) + "/" if script else None
+        self.is_utf8 = not any("\ud800" <= each <= "\udfff" for each in os.path.join(self._cwd, script or ""))
         self._read: dict[str, list[str]] = {}
         self._unreadable: set[str] = set()
 

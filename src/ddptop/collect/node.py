@@ -27,7 +27,7 @@ _MEMORY_DUTY = 0.002  # of a core, for walking workers' page tables
 class Node:
     def __init__(self, job: Job, attempt: int) -> None:
         self.roster = Roster(job.folder, attempt) if job.source == "probe" else OutsideRoster(job, attempt)
-        self.stacks = Stacks(job.folder, has_probe=job.source == "probe")
+        self.stacks = Stacks(has_probe=job.source == "probe")
         self._facts = JobFacts(job.id, printable(socket.gethostname()), job.source, job.command)
         self._node = job.node
         self._host = HostMeter(job.pid)

@@ -7,7 +7,6 @@ import shutil
 import subprocess
 import sys
 import sysconfig
-import tempfile
 from collections.abc import Sequence
 from typing import TypeVar
 
@@ -91,11 +90,11 @@ def whole_numbers(pid: int, function: str, names: Sequence[str]) -> list[int] | 
     return None
 
 
-def record(pid: int, seconds: int, folder: str) -> list[list[RawFrame]]:
+def record(pid: int, seconds: int) -> list[list[RawFrame]]:
     """A burst of that thread's stacks."""
-    with tempfile.NamedTemporaryFile(dir=folder, suffix=".spy") as file:
+    with open(os.memfd_create("samples"), "rb") as file:  # any folder may be full, or gone
         options = ["record", "--idle", "--format=speedscope", f"--rate={RATE_HZ}", f"--duration={seconds}"]
-        _run([*options, "--output", file.name], pid, 2 * seconds + _LIMIT_S)
+        _run([*options, "--output", f"/proc/self/fd/{file.fileno()}"], pid, 2 * seconds + _LIMIT_S, file.fileno())
         result = _decode(file.read(), _Speedscope)
     frames = [frame.raw() for frame in result.shared.frames]
     threads = [
@@ -115,13 +114,15 @@ def _importance(stack: Sequence[RawFrame]) -> int:
     return 2 if "ddptop_hook" in names and "_call_impl" in names else 0
 
 
-def _run(arguments: list[str], pid: int, limit_s: float) -> bytes:
+def _run(arguments: list[str], pid: int, limit_s: float, *fds: int) -> bytes:
     program = executable()
     if program is None:
         raise SpyUnavailable("py-spy is not installed; `pip install py-spy` beside ddptop adds it.")
     command = [program, *arguments, "--nonblocking", "--full-filenames", "--pid", str(pid)]
     try:
-        process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
+        process = subprocess.Popen(
+            command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.PIPE, pass_fds=fds
+        )
     except OSError as error:
         raise SpyUnavailable(f"py-spy does not start ({error.strerror}); install it again.") from error
     running.add(process)

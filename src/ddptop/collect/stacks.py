@@ -34,9 +34,8 @@ class Target(NamedTuple):
 
 
 class Stacks:
-    def __init__(self, folder: str, has_probe: bool) -> None:
+    def __init__(self, has_probe: bool) -> None:
         self.notice = ""
-        self._folder = folder
         self._has_probe = has_probe
         self._inside = False
         self._failures = 0
@@ -140,7 +139,7 @@ class Stacks:
         return True
 
     def _dump(self, since_ns: int | None, target: Target, process: Process, rank: RankProcess) -> Stack | None:
-        origin, raw = "py-spy", self._spy(process, lambda: [pyspy.dump(process.pid)])
+        origin, raw = "py-spy", self._spy(process, rank, lambda: [pyspy.dump(process.pid)])
         if raw is None:
             origin, raw = "inside", [_stack_inside(process)]
         if not raw[0] or (since_ns is not None and not (isinstance(rank, ProbedRank) and rank.is_still(since_ns))):
@@ -151,7 +150,7 @@ class Stacks:
 
     def _burst(self, target: Target, process: Process, rank: RankProcess) -> Lines | None:
         sources = rank.sources
-        samples = self._spy(process, lambda: pyspy.record(process.pid, _BURST_S, self._folder))
+        samples = self._spy(process, rank, lambda: pyspy.record(process.pid, _BURST_S))
         if samples is None:
             samples, deadline = [], time.monotonic() + _BURST_S
             while time.monotonic() < deadline and (raw := _stack_inside(process)):
@@ -164,9 +163,11 @@ class Stacks:
         top = [(phase, sources.with_source(frame), count) for (phase, frame), count in counts.most_common(12)]
         return Lines(target.rank, len(samples), top, target.worker, target.loader) if samples else None
 
-    def _spy(self, process: Process, take: Callable[[], list[list[RawFrame]]]) -> list[list[RawFrame]] | None:
+    def _spy(
+        self, process: Process, rank: RankProcess, take: Callable[[], list[list[RawFrame]]]
+    ) -> list[list[RawFrame]] | None:
         """py-spy's stacks, or None to take them from inside the process."""
-        if self._inside:
+        if self._inside or (self._has_probe and not rank.sources.is_utf8):  # py-spy drops other files' frames
             return None
         try:
             stacks = take()

@@ -10,6 +10,7 @@ from ..wire import codes
 from .events import ANNOTATION, GPU_KINDS, OPERATOR, RUNTIME, Events
 from .intervals import Floats, Mask, Track, innermost, outermost, overlay
 
+_MARKER_OVERLAP_US = 20  # times are rounded
 STEP_MARKER = r"^ProfilerStep#\d{1,18}$"
 LOADER = r"^enumerate\(Data(Loader|Pipe)\)"
 _OPTIMIZER_STEP = r"^Optimizer\.step#"
@@ -94,7 +95,7 @@ def _one_series(markers: Track) -> Track:
     kept = np.zeros(len(markers.starts), bool)
     last_end, following = -np.inf, 0
     for index, (start, end, number) in enumerate(zip(*(column.tolist() for column in markers), strict=True)):
-        if start >= last_end or number == following:
+        if start >= last_end or (number == following and start >= last_end - _MARKER_OVERLAP_US):
             kept[index], last_end, following = True, end, number + 1
     return markers.where(kept)
 

@@ -56,7 +56,7 @@ def fold(rank: RankState, span: Span, end_us: int, report: Callable[[Incident], 
         rank.reading = span.loader if span.batches else -1
         loader_of(rank, span.loader).started |= span.batches > 0
     _count_progress(rank, span, total)
-    if optimizer:
+    if optimizer or span.steps:
         rank.gradient_bytes = None
     return _end_leg(rank, span, blocked, end_us)
 

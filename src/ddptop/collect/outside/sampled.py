@@ -55,7 +55,6 @@ class SampledRank(RankProcess):
         self.problem = ""
         self.crew = Crew(folder)
         self.sources = Sources(self.pid, next((word for word in process.command if word.endswith(".py")), None))
-        self._folder = folder
         self._burst: Future[_Burst] | None = None
         self._failures = 0
         self._retry_ns = 0
@@ -135,7 +134,7 @@ class SampledRank(RankProcess):
     def _sample(self) -> _Burst:
         self._on_gpu = self._on_gpu or _uses_gpu(self.pid)
         before, began_ns = procfs.switches(self.pid), time.monotonic_ns()
-        samples = [tuple(each) for each in pyspy.record(self.pid, _BURST_S, self._folder)]
+        samples = [tuple(each) for each in pyspy.record(self.pid, _BURST_S)]
         if not samples:
             raise pyspy.SpyFailed("no sample")
         after, stat = procfs.switches(self.pid), procfs.stat_of(self.pid)
