@@ -100,7 +100,7 @@ def _shares_the_blame(cost: Slowdown, member: _Member, worst: _Member) -> bool:
     """A shorter wait counts only if it holds other ranks up, and does not merely overlap the worst one."""
     share = member[2].wait_us / worst[2].wait_us
     caused_us, worst_caused_us = (cost.period.tallies[each[0].number].caused_us for each in (member, worst))
-    return share >= 2 / 3 or (share >= 1 / 3 and 3 * caused_us >= worst_caused_us)
+    return share >= 2 / 3 or (share >= 1 / 3 and 3 * caused_us >= worst_caused_us > 0)
 
 
 def _finding(starved: _Starved, portion: float) -> Finding:

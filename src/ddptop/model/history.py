@@ -17,6 +17,8 @@ def extend(rank: RankState, parts: Parts) -> None:
     rank.parts_us, worst_us = tuple(parts), max(lost_us)
     if (total_us := compute_us + sum(lost_us)) > 0:
         mark = str(1 + lost_us.index(worst_us) if worst_us >= _NOTABLE * total_us else 0)
+    elif rank.facts.clock == "estimate" and rank.now:  # a burst of samples takes a little longer than a beat
+        mark = rank.history[-1:]
     else:
         mark = " " if rank.history else ""
     rank.history = (rank.history + mark)[-_BEATS_KEPT:]

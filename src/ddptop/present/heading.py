@@ -28,6 +28,8 @@ def status_line(diagnosis: Diagnosis, mode: Text, width: int) -> Text:
         if step_us := units.step_us(period, min(snapshot.ranks)):
             facts.append((2, f"{1e6 / step_us:{'.2f' if step_us > 1e5 else ',.0f'}} steps/s"))
         facts += [(1, f"computing {_computing(period)}"), (4, units.clock(snapshot))]
+    if snapshot.job.source == "outside":
+        facts = [*(each for each in facts if each[0] != 4), (-1, "estimated from outside")]
     if snapshot.attempt:
         facts.append((2, f"attempt {snapshot.attempt}"))
     line = Text.assemble(

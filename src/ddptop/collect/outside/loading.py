@@ -28,7 +28,8 @@ _SETTINGS = (
 # The thread is interrupted anywhere, even inside malloc, so the text goes into a page of its own, and the one
 # call into Python only queues it for a safe moment.
 _GDB_SCRIPT = """
-sharedlibrary libpython|libc[.-]
+sharedlibrary libpython
+sharedlibrary libc[.-]
 set language c
 set scheduler-locking on
 set $queue = (int (*)(void *, void *)) &Py_AddPendingCall
@@ -116,7 +117,8 @@ def _through_gdb(pid: int, code: str, folder: str) -> None:
         return
     if "ptrace: " in said:
         raise LoadFailed(f"gdb may not attach. {pyspy.ptrace_remedy()}")
-    last = output_line(said.strip().rpartition("\n")[2].encode())[:200]
+    complaint = said.rpartition("Error in sourced command file:\n")[2] if "Error in" in said else said[-200:]
+    last = output_line(complaint.strip().partition("\n")[0].encode())[:200]
     raise LoadFailed(f"gdb failed ({last}). Install gdb 14 or newer, or start the job with `ddptop run`.")
 
 
