@@ -66,7 +66,7 @@ def test_the_rank_that_loads_slowly_arrives_last(folder, name, steps):
     assert max(waiting) == waiting[codes.BLOCKED]
     blocked = [sum(blocked_us(span) for span in spans_of(ticks, rank) if span.sync) for rank in range(2)]
     assert blocked[0] > blocked[1]
-    last = collective_rows(ticks[0].profiles)[-1]
+    last = collective_rows(ticks[0].profiles, 0)[-1]
     assert (last.op, last.nbytes, last.last_rank) == ("all_reduce", (8 * 8 + 8) * 4, 1)
     assert ticks[0].facts[1].loaders[0].num_workers == 0
 

@@ -64,7 +64,6 @@ def train(rank):
         "draws": [random.random(), numpy.random.random()],
         "graphs": graphs,
         "breaks": sum(counters["graph_break"].values()),
-        "frames": dict(counters["frames"]),
         "collectives": dist.group.WORLD._get_sequence_number_for_group(),
         "threads": [each.name for each in threading.enumerate() if "Feeder" not in each.name],
     }

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 import pytest
-from harness import PATIENCE_S, line_of, python, until
+from harness import PATIENCE_S, finding, line_of, python, until
 
 JOB = Path(__file__).with_name("loader_job.py")
 
@@ -42,7 +42,7 @@ def test_stacks_come_from_inside_when_py_spy_cannot_give_them(sandbox, behaviour
     spy.write_text(f"#!/bin/sh\n{behaviour}\n")
     spy.chmod(0o755)
     sandbox.start(python(JOB), env={"DDPTOP_PY_SPY": str(spy)})
-    report = sandbox.report_when(lambda report: any(each["where"] for each in report["findings"]))
-    found = report["findings"][0]
+    report = sandbox.report_when(lambda report: (finding(report, "hang") or {}).get("where"))
+    found = finding(report, "hang")
     assert (found["cause"], found["workers"], found["where"]["line"]) == ("stuck-worker", [1], line_of(JOB, "held"))
     assert any(said in notice for notice in report["notices"])

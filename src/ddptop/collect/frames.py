@@ -71,6 +71,7 @@ class Sources:
         self.is_utf8 = not any("\ud800" <= each <= "\udfff" for each in os.path.join(self._cwd, script or ""))
         self._read: dict[str, list[str]] = {}
         self._unreadable: set[str] = set()
+        self._paths: dict[str, str] = {}  # by the name that is shown, which may have lost some bytes
 
     def stack(self, raw: Sequence[RawFrame]) -> list[Frame]:
         kept = list(self._own(raw))[:_MAX_FRAMES]
@@ -90,7 +91,8 @@ class Sources:
             return frame
         try:
             if frame.file not in self._read:
-                self._read[frame.file] = in_thread(lambda: linecache.getlines(frame.file)).result(timeout=0.5)
+                path = self._paths.get(frame.file, frame.file)
+                self._read[frame.file] = in_thread(lambda: linecache.getlines(path)).result(timeout=0.5)
         except (FutureTimeout, ValueError):
             self._unreadable.add(frame.file)
             return frame
@@ -101,7 +103,8 @@ class Sources:
         for file, line, function in raw:
             if not _PROBE.search(file):
                 path = file if file.startswith("<") else os.path.normpath(os.path.join(self._cwd, file))
-                yield Frame(printable(path), line, printable(function), self._is_users(path))
+                self._paths[shown := printable(path)] = path
+                yield Frame(shown, line, printable(function), self._is_users(path))
             if function == "_worker_loop":
                 return  # beyond it lie the frames that a forked worker inherited
 

@@ -103,12 +103,18 @@ def match_collectives(by_rank: Mapping[int, Sequence[Collective]]) -> list[dict[
         shared = [visit for visit in by_seq.values() if len(visit) > 1]
         offsets_us = _clock_offsets_us(shared, by_rank)
         for visit in shared:
-            ends_us = {rank: by_rank[rank][at].end_us - offsets_us[rank] for rank, at in visit.items()}
-            last_start_us = max(ends_us[rank] - by_rank[rank][at].duration_us for rank, at in visit.items())
-            # Ranks in one collective are in it at the same time. If not, equal numbers were chance.
-            if last_start_us <= min(ends_us.values()) + _OVERLAP_SLACK_US:
+            stays = {rank: by_rank[rank][at] for rank, at in visit.items()}
+            # Where the clocks agree already, a late wake-up can pass for an offset between them.
+            if _overlap(stays, offsets_us) or _overlap(stays, {}):
                 matches.append(visit)
     return matches
+
+
+def _overlap(stays: Mapping[int, Collective], offsets_us: Mapping[int, float]) -> bool:
+    """Ranks in one collective are in it at the same time. If not, equal numbers were chance."""
+    ends_us = {rank: each.end_us - offsets_us.get(rank, 0) for rank, each in stays.items()}
+    last_start_us = max(ends_us[rank] - each.duration_us for rank, each in stays.items())
+    return last_start_us <= min(ends_us.values()) + _OVERLAP_SLACK_US
 
 
 def _clock_offsets_us(
