@@ -44,6 +44,7 @@ class RunningJob:
             text=True,
             errors="replace",
         )
+        self.pid = self._process.pid
         self._readers = [
             threading.Thread(target=self._follow, args=[stream], daemon=True)
             for stream in (self._process.stdout, self._process.stderr)

@@ -17,6 +17,7 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
+from figures import verdict
 from jobs import DDPTOP, JobError, read_report
 
 JOB = str(Path(__file__).with_name("overhead_job.py"))
@@ -70,10 +71,6 @@ def alternate(tools: list[str], launches: int, steps: int, traceml: Path | None 
     return results
 
 
-def verdict(what: str, measured: float, target: float, unit: str) -> bool:
-    met = measured <= target
-    print(f"{what}: {measured:.3g} {unit}; target at most {target:.3g} {unit}: {'met' if met else 'MISSED'}\n")
-    return met
 
 
 def step(options: argparse.Namespace) -> bool:

@@ -4,7 +4,7 @@ import tracemalloc
 import zlib
 
 import pytest
-from generated_job import busy_ticks
+from generated_job import GeneratedNode
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -15,7 +15,7 @@ from ddptop.wire.samples import Frame, Stack, Tick
 
 
 def test_a_full_tick_comes_back_equal():
-    tick = next(busy_ticks(1))
+    tick = next(GeneratedNode().ticks(1))
     assert unpack(pack(tick), Tick) == tick
     assert unpack(codec.compress_hard(codec.encode(tick)), Tick) == tick
 

@@ -2,7 +2,7 @@ import dataclasses
 import itertools
 
 import pytest
-from generated_job import busy_ticks
+from generated_job import GeneratedNode
 from small_recordings import NO_CAP, PATIENCE_S, at, feed, files, read, record, state, tick, ticks
 
 from ddptop.recording import segment
@@ -37,7 +37,7 @@ def test_repacked_chunks_begin_with_the_facts(tmp_path):
 
 def test_a_day_of_eight_ranks_fits_85_mb(tmp_path):
     writer = Writer(tmp_path, "node1", NO_CAP)
-    for busy in busy_ticks(120):
+    for busy in GeneratedNode().ticks(120):
         writer.write(busy)
     writer.close(PATIENCE_S)
     assert 0 < sum(path.stat().st_size for path in files(tmp_path, ".ticks")) * 720 < 85e6

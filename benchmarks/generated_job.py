@@ -1,0 +1,127 @@
+"""Ticks of a made-up job at 2 steps a second, with 8 ranks to a node and noise where a real job has it."""
+
+import random
+from collections.abc import Iterator
+from itertools import count
+
+from ddptop.wire import codes
+from ddptop.wire import samples as s
+
+START_US = 1_790_000_000_000_000
+RANKS_PER_NODE = WORKERS = 8
+STALL_S = 3
+STALLED_AT = s.Frame("/src/dataset.py", 41, "Images.__getitem__", True, "image = Image.open(path)")
+_STEP_US = 500_000
+_GROUP = 0x5A17C0DE
+_LOADER_AT = s.Frame("/src/train.py", 88, "main", True, "loader = DataLoader(images, 256, num_workers=8)")
+_FETCH_AT = s.Frame("/venv/site-packages/torch/utils/data/_utils/fetch.py", 54, "fetch")
+
+
+class GeneratedNode:
+    """Nodes agree on the schedule without talking: every `stall_every_s`, the next rank starves for STALL_S."""
+
+    def __init__(self, index: int = 0, nodes: int = 1, slow_rank: int | None = None, stall_every_s: int = 0) -> None:
+        self.name = f"node{index + 1}"
+        self._ranks = range(index * RANKS_PER_NODE, (index + 1) * RANKS_PER_NODE)
+        self._world_size = nodes * RANKS_PER_NODE
+        self._slow_rank = slow_rank
+        self._stall_every_s = stall_every_s
+        self._rng = random.Random(index)
+        self._uuids = [f"GPU-{self._rng.getrandbits(128):032x}" for _ in self._ranks]
+        self._facts = [self._rank_facts(rank) for rank in self._ranks]
+        self._steps = 0
+
+    def ticks(self, seconds: int | None = None, start_us: int = START_US) -> Iterator[s.Tick]:
+        """Without end, or for this long and then to a clean exit."""
+        for second in count() if seconds is None else range(seconds):
+            tick = self._tick(second, start_us + second * 1_000_000 + self._rng.randrange(2000))
+            tick.end = s.End(0) if second + 1 == seconds else None
+            yield tick
+
+    def _tick(self, second: int, at_us: int) -> s.Tick:
+        stall, into_s = divmod(second, self._stall_every_s) if self._stall_every_s else (0, 0)
+        starved = stall % self._world_size if stall and into_s <= STALL_S else None
+        tick = s.Tick(self.name, at_us)
+        if starved is not None and into_s < STALL_S:
+            tick.ranks = [self._stalled(rank, starved, (into_s + 1) * 1_000_000) for rank in self._ranks]
+            if starved in self._ranks:
+                frames = [STALLED_AT, _FETCH_AT]
+                age_us = (into_s + 1) * 1_000_000
+                tick.stacks = [s.Stack(starved, frames, self._steps % WORKERS, 0, stall_age_us=age_us)]
+        else:
+            tick.ranks = [self._stepping(rank, starved, with_workers=second % 5 == 0) for rank in self._ranks]
+            self._steps += 2
+        tick.gpus = [self._gpu(gpu, rank) for gpu, rank in enumerate(self._ranks)]
+        free_cores = round(self._rng.uniform(30, 50), 1)
+        tick.host = s.HostReading(96.0, free_cores, self._noisy(400_000), self._noisy(3000), 500_000)
+        if second % 30 == 0:
+            tick.job = s.JobFacts("generated", self.name, command=["torchrun", "--nproc-per-node=8", "train.py"])
+            tick.facts = self._facts
+            tick.gpu_facts = [s.GpuFacts(n, uuid, "NVIDIA H100", 81_559, 700, 1980) for n, uuid in enumerate(self._uuids)]
+        return tick
+
+    def _noisy(self, mean: float, spread: float = 0.2) -> int:
+        return max(1, int(self._rng.gauss(mean, mean * spread)))
+
+    def _stepping(self, rank: int, starved: int | None, with_workers: bool) -> s.RankTick:
+        noisy, steps = self._noisy, self._steps + 2
+        spans = [*self._step(rank, self._steps, starved), *self._step(rank, self._steps + 1, None)]
+        metric = s.Sync(_GROUP, 3 * steps // 2, "all_reduce", 4)
+        spans.append(s.Span((noisy(300), 0, 0, 0, 0, 0, noisy(800)), sync=metric))
+        fetches_us = [round(noisy(1_500_000), -5) for _ in range(2)]
+        workers = self._workers(rank) if with_workers else None
+        loader = s.LoaderTick(0, workers, steps % WORKERS, fetches_us, noisy(2_500_000), noisy(20_000))
+        now = s.Now(codes.FORWARD, noisy(9000), (noisy(400), noisy(3000)), metric)
+        return s.RankTick(rank, steps, steps, spans, now, self._usage(), [loader], [(noisy(20_000), 31_000)])
+
+    def _step(self, rank: int, step: int, starved: int | None) -> list[s.Span]:
+        noisy = self._noisy
+        backward_us = 300_000 if self._slow_rank in (None, rank) else 120_000
+        data_us = noisy(3000) + (STALL_S * 1_000_000 if rank == starved else 0)
+        load = (noisy(900), data_us)
+        compute = (noisy(400), 0, 0, noisy(150_000, 0.01), noisy(backward_us, 0.01), 0)
+        update = (noisy(200), 0, 0, 0, noisy(500), noisy(20_000, 0.05))
+        step_us = _STEP_US + (0 if starved is None else STALL_S * 1_000_000)
+        blocked_us = max(1, step_us - sum(load) - sum(compute) - sum(update))
+        return [
+            s.Span(load, 0, 1, None, 0, step % WORKERS, 256),
+            s.Span((*compute, blocked_us), sync=self._gradients(step)),
+            s.Span(update, 1),
+        ]
+
+    def _gradients(self, step: int) -> s.Sync:
+        return s.Sync(_GROUP, step + step // 2 + 1, "gradients", 102_228_128)
+
+    def _stalled(self, rank: int, starved: int, for_us: int) -> s.RankTick:
+        steps, owing = self._steps, self._steps % WORKERS
+        if rank != starved:
+            now = s.Now(codes.BLOCKED, for_us - 450_000, (0, 0, 0, 150_000, 300_000), self._gradients(steps))
+            return s.RankTick(rank, steps, steps, [], now, self._usage())
+        workers = self._workers(rank)
+        workers[owing] = workers[owing]._replace(state=codes.FETCHING, for_ms=for_us // 1000, ready=0)
+        now = s.Now(codes.DATA, for_us, (0,), None, 0, owing)
+        return s.RankTick(rank, steps, steps, [], now, self._usage(), [s.LoaderTick(0, workers, owing)])
+
+    def _usage(self) -> s.Usage:
+        return s.Usage(self._rng.choice("RRS"), self._noisy(100), self._noisy(40), 5200 + self._rng.randrange(8))
+
+    def _workers(self, rank: int) -> list[s.WorkerRow]:
+        rng, noisy = self._rng, self._noisy
+        return [
+            s.WorkerRow(
+                number, 50_000 + rank * WORKERS + number, rng.choice((codes.IDLE, codes.FETCHING)), noisy(900),
+                2, 0, rng.randrange(3), s.Usage(rng.choice("RS"), noisy(40), noisy(9000), 410 + rng.randrange(4)),
+            )
+            for number in range(WORKERS)
+        ]  # fmt: skip
+
+    def _gpu(self, gpu: int, rank: int) -> s.GpuReading:
+        busy, heat = self._rng.randrange(90, 101), self._rng.randrange(66, 70)
+        return s.GpuReading(gpu, busy, 31_900, self._noisy(300), heat, 1980, 0, (s.GpuProcess(41_800 + rank, 31_400),))
+
+    def _rank_facts(self, rank: int) -> s.RankFacts:
+        passes = [s.Pass([f"{self._rng.getrandbits(64):016x}" for _ in range(3)], n, True) for n in range(2)]
+        loader = s.LoaderFacts(0, _LOADER_AT, "Images", "DistributedSampler", False, WORKERS, 256, 2, True, passes)
+        group = s.Group(_GROUP, "default", [(0, self._world_size - 1)], "nccl", 600.0)
+        uuid = self._uuids[rank % RANKS_PER_NODE]
+        return s.RankFacts(rank, 41_800 + rank, self._world_size, "cuda", "2.8.0", [uuid], [loader], [group], _GROUP)
