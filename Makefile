@@ -4,7 +4,7 @@ BIN := .venv/bin
 # Modules are compiled as they are first used, and the tests start Python hundreds of times.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint
+.PHONY: demo test lint bench scorecard versions
 
 .venv/ready: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
@@ -22,3 +22,16 @@ lint: .venv/ready
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Each runs whether or not the one before met its targets.
+bench: .venv/ready
+	status=0; for name in overhead collector hung_job many_ranks long_run; do \
+		$(BIN)/python benchmarks/$$name.py || status=1; \
+	done; exit $$status
+
+scorecard: .venv/ready
+	$(BIN)/python benchmarks/scorecard.py --repeat 3
+	$(BIN)/python benchmarks/fixes.py
+
+versions:
+	benchmarks/versions.sh
