@@ -4,7 +4,7 @@ BIN := .venv/bin
 # Modules are compiled as they are first used, and the tests start Python hundreds of times.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint bench scorecard versions
+.PHONY: demo test lint soak bench scorecard versions
 
 .venv/ready: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
@@ -22,6 +22,9 @@ lint: .venv/ready
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+soak: .venv/ready
+	TEST_SOAK=1 $(BIN)/pytest -k 'test_injection or test_many_epochs'
 
 # Each runs whether or not the one before met its targets.
 bench: .venv/ready

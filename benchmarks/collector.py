@@ -43,14 +43,18 @@ def main() -> int:
             collector = next(each for each in launcher.children() if "collect" in each.cmdline())
             before, steps = [cpu_s(collector), cpu_s(launcher)], read_report(recording)["ranks"][0]["steps"]
             time.sleep(MEASURED_S)
-            shares = [100 * (cpu_s(each) - s) / MEASURED_S for each, s in zip((collector, launcher), before, strict=True)]
+            shares = [
+                100 * (cpu_s(each) - s) / MEASURED_S for each, s in zip((collector, launcher), before, strict=True)
+            ]
             ranks = read_report(recording)["ranks"]
             workers, rate = sum(len(rank["workers"]) for rank in ranks), (ranks[0]["steps"] - steps) / MEASURED_S
             print(f"{len(ranks)} ranks, {workers} workers, {rate:.1f} steps a second")
             met.append(verdict("Collector's time", shares[0], 2, "% of a core"))
             met.append(verdict("Collector's peak memory", peak_mb(collector), 80, "MB"))
             print(f"`ddptop run` itself: {shares[1]:.2f}% of a core, {peak_mb(launcher):.0f} MB")
-            met.append(verdict("attach, to its first frame", median(first_frame_s(job.pid) for _ in range(TRIES)), 1, "s"))
+            met.append(
+                verdict("attach, to its first frame", median(first_frame_s(job.pid) for _ in range(TRIES)), 1, "s")
+            )
     return 0 if all(met) else 1
 
 

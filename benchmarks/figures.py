@@ -7,7 +7,9 @@ import psutil
 
 def verdict(what: str, measured: float, target: float, unit: str) -> bool:
     met = measured <= target
-    print(f"{what}: {measured:.3g} {unit}; target at most {target:.3g} {unit}: {'met' if met else 'MISSED'}", flush=True)
+    print(
+        f"{what}: {measured:.3g} {unit}; target at most {target:.3g} {unit}: {'met' if met else 'MISSED'}", flush=True
+    )
     return met
 
 

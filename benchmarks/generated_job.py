@@ -57,7 +57,9 @@ class GeneratedNode:
         if second % 30 == 0:
             tick.job = s.JobFacts("generated", self.name, command=["torchrun", "--nproc-per-node=8", "train.py"])
             tick.facts = self._facts
-            tick.gpu_facts = [s.GpuFacts(n, uuid, "NVIDIA H100", 81_559, 700, 1980) for n, uuid in enumerate(self._uuids)]
+            tick.gpu_facts = [
+                s.GpuFacts(n, uuid, "NVIDIA H100", 81_559, 700, 1980) for n, uuid in enumerate(self._uuids)
+            ]
         return tick
 
     def _noisy(self, mean: float, spread: float = 0.2) -> int:

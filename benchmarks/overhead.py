@@ -71,8 +71,6 @@ def alternate(tools: list[str], launches: int, steps: int, traceml: Path | None 
     return results
 
 
-
-
 def step(options: argparse.Namespace) -> bool:
     with tempfile.TemporaryDirectory() as folder:
         traceml = options.traceml or Path(folder)

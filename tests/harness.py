@@ -14,6 +14,7 @@ import psutil
 JOBS = Path(__file__).parent / "jobs"
 FIXTURES = Path(__file__).parent / "fixtures"
 DDPTOP = [sys.executable, "-m", "ddptop"]
+SOAK = bool(os.environ.get("TEST_SOAK"))  # repeat as often as takes too long for CI
 PATIENCE_S = int(os.environ.get("TEST_PATIENCE_S", "180"))  # no test measures speed, and the machine may be loaded
 
 

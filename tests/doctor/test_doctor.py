@@ -9,7 +9,9 @@ from ddptop.doctor.self_test import Claim, Figure, Outcome
 
 
 def outcomes(text):
-    return {name.strip(): outcome for outcome, name in re.findall(r"^(ok|limited|missing) +(.{18})", text, re.MULTILINE)}
+    return {
+        name.strip(): outcome for outcome, name in re.findall(r"^(ok|limited|missing) +(.{18})", text, re.MULTILINE)
+    }
 
 
 def test_the_self_test_sets_measured_beside_planted(sandbox):

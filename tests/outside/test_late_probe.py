@@ -4,7 +4,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from harness import PATIENCE_S, finding, line_of, python, until
+from harness import PATIENCE_S, SOAK, finding, line_of, python, until
 
 JOB = Path(__file__).with_name("late_job.py")
 
@@ -30,7 +30,8 @@ def assert_names_the_slow_rank_and_ends_unharmed(sandbox, process):
 
 
 @pytest.mark.skipif(not shutil.which("gdb"), reason="gdb is not installed")
-def test_injection(sandbox):
+@pytest.mark.parametrize("time", range(20 if SOAK else 1))
+def test_injection(sandbox, time):
     process = training(sandbox)
     without_gdb = sandbox.ddptop("attach", process.pid, "--inject", "--once", env={"PATH": ""})
     assert (without_gdb.returncode, "gdb is needed" in without_gdb.stderr) == (2, True)

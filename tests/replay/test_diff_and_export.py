@@ -46,7 +46,9 @@ def test_a_fix_shows_in_the_step_its_part_and_the_findings(sandbox):
         "new": [],
         "kept": [],
     }
-    assert sum(each["change_ms"] for each in result["parts"].values()) == pytest.approx(result["step"]["change_ms"], abs=0.01)
+    assert sum(each["change_ms"] for each in result["parts"].values()) == pytest.approx(
+        result["step"]["change_ms"], abs=0.01
+    )
     text = sandbox.ddptop("diff", FIXED, STALLS).stdout
     assert text.startswith("Slower") and "New: slow-input/slow-samples" in text
 
@@ -80,7 +82,9 @@ def test_perfetto_has_ranks_workers_and_incidents_on_tracks_that_never_overlap(s
             tracks[names[each["tid"]]].append(each)
     assert {(0, "training"), (1, "training"), (0, "loader 0 worker 0"), (1, "loader 0 worker 1")} <= tracks.keys()
     assert all(a["ts"] + a["dur"] <= b["ts"] for slices in tracks.values() for a, b in pairwise(slices))
-    assert len(tracks[1, "incidents: data"]) == sum(each["count"] for each in report["incidents"] if each["kind"] == "data")
+    assert len(tracks[1, "incidents: data"]) == sum(
+        each["count"] for each in report["incidents"] if each["kind"] == "data"
+    )
     waited_s = sum(each["dur"] for each in tracks[0, "training"] if each["name"] == "peer wait") / 1e6
     assert waited_s == pytest.approx(report["ranks"][0]["seconds"]["peer_wait"], rel=0.02)
 

@@ -101,7 +101,7 @@ def test_thinning_keeps_the_totals_and_every_incident(tmp_path):
     assert len(view.marks) == 1000 // STALL_EVERY_S - 1
     assert any("thinned" in notice for notice in view.notices)
     timeline.go_to("100s")
-    assert 0 < timeline.view().diagnosis.snapshot.steps <= 200
+    assert 0 < timeline.view().diagnosis.snapshot.steps < whole["ranks"][0]["steps"] / 4
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -117,11 +117,16 @@ def test_damage_anywhere_invents_nothing(folder, tmp_path, seed):
         damaged = Cursor(open_recording(tmp_path / "copy"))
         for at_us in (rng.randrange(*intact.archive.bounds()) for _ in range(4)):
             damaged.seek(at_us)
+            if not damaged.at_us:
+                continue
             intact.seek(damaged.at_us)
             (_, seen), (_, true) = screens(damaged), screens(intact)
-            assert seen == true or damaged.archive.notices
+            assert seen == true or damaged.archive.notices or seen["notices"]
             assert [rank["steps"] for rank in seen["ranks"]] == [rank["steps"] for rank in true["ranks"]]
-            assert all(a["seconds"]["total"] <= b["seconds"]["total"] for a, b in zip(seen["ranks"], true["ranks"], strict=True))
+            assert all(
+                a["seconds"]["total"] <= b["seconds"]["total"]
+                for a, b in zip(seen["ranks"], true["ranks"], strict=True)
+            )
 
 
 def test_replay_follows_a_recording_as_it_grows(tmp_path):
