@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import gc
 import shutil
+import sys
 from collections.abc import Callable
 
 from rich.console import Console
@@ -15,6 +17,9 @@ from .terminal import wants_ascii
 def show(timeline: Timeline, done: Callable[[], bool] = lambda: False) -> None:
     from ..tui.app import Viewer
 
+    # At 1,000 ranks, keys would wait behind the model's thread and behind collections of its short-lived objects.
+    sys.setswitchinterval(0.001)
+    gc.set_threshold(200_000)
     Viewer(timeline, wants_ascii(), done).run()
 
 

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterator
 from itertools import pairwise
 
-from ..model.snapshot import Snapshot
+from ..model.snapshot import Rank, Snapshot
 from ..model.state import NodeState
 from . import slowdown, words
 from .finding import Finding
@@ -17,8 +18,11 @@ _HORIZONS_S = (3600, 86400)  # how far ahead the fine and the coarse series are 
 
 
 def check(snapshot: Snapshot) -> Iterator[Finding]:
+    by_node: defaultdict[str, list[Rank]] = defaultdict(list)
+    for rank in snapshot.ranks.values():
+        by_node[rank.node].append(rank)
     for name, node in snapshot.nodes.items():
-        yield from _growth(snapshot, name, node)
+        yield from _growth(by_node[name], node)
     full = {name: node for name, node in snapshot.nodes.items() if _shm_is_full(node)}
     killed = list(_killed_workers(snapshot, bool(full)))
     yield from killed
@@ -80,16 +84,12 @@ def _killed_workers(snapshot: Snapshot, shm_is_full: bool) -> Iterator[Finding]:
         )
 
 
-def _growth(snapshot: Snapshot, name: str, node: NodeState) -> Iterator[Finding]:
+def _growth(ranks: list[Rank], node: NodeState) -> Iterator[Finding]:
     free_mb = node.reading.memory_free_mb if node.reading else None
     if free_mb is None:
         return
     for scale, horizon_s in enumerate(_HORIZONS_S):
-        rates = {
-            rank.number: _steady_rate_mb_s(rank.memory_mb[scale])
-            for rank in snapshot.ranks.values()
-            if rank.node == name and rank.memory_mb
-        }
+        rates = {rank.number: _steady_rate_mb_s(rank.memory_mb[scale]) for rank in ranks if rank.memory_mb}
         rate = sum(rates.values())
         if rate and (left_s := free_mb / rate) < horizon_s:
             culprits = slowdown.leaders(rates, 0.3)
@@ -114,10 +114,10 @@ def _growth(snapshot: Snapshot, name: str, node: NodeState) -> Iterator[Finding]
 
 def _steady_rate_mb_s(series: list[tuple[int, int]]) -> float:
     """Zero unless it rose in every interval, and has not begun to level off."""
-    if len(series) < _MIN_POINTS:
+    if len(series) < _MIN_POINTS or series[-1][1] - series[0][1] < _MIN_GROWTH_MB:
         return 0
     rises = [later[1] - earlier[1] for earlier, later in pairwise(series)]
     growth_mb = sum(rises)
-    if growth_mb < _MIN_GROWTH_MB or min(rises) < 0.2 * growth_mb / len(rises):
+    if min(rises) < 0.2 * growth_mb / len(rises):
         return 0
     return growth_mb / (series[-1][0] - series[0][0]) * 1e6

@@ -31,12 +31,10 @@ def check(snapshot: Snapshot) -> Iterator[Finding]:
     ]
     by_shape = slowdown.measure(snapshot, causes.IMBALANCE)
     if culprits:
-        yield _one_rank(
-            snapshot,
-            cost.scaled(sum(lost_us[each] for each in culprits) / sum(lost_us.values())),
-            culprits,
-            typical,
-        )
+        # Other ranks' jitter lies side by side, so its sum would grow with their number and mean nothing.
+        critical_us = max(1.0, cost.period.costs[causes.STRAGGLE] * cost.period.wall_us)
+        portion = min(1.0, sum(lost_us[each] for each in culprits) / critical_us)
+        yield _one_rank(snapshot, cost.scaled(portion), culprits, typical)
     elif by_shape.level >= 2 * slowdown.INFO:
         yield _rotating(by_shape)
     else:

@@ -87,13 +87,20 @@ def check(snapshot: Snapshot) -> Iterator[Finding]:
                 by_site[loader.facts.where, loader.facts.dataset, loader.facts.num_workers].append(
                     (rank, loader, waits)
                 )
-    all_us = sum(waits.wait_us for members in by_site.values() for _, _, waits in members)
+    all_us = sum(map(_held_up_us, by_site.values()))
     for members in by_site.values():
-        portion = sum(waits.wait_us for _, _, waits in members) / all_us
+        portion = _held_up_us(members) / all_us
         members.sort(key=lambda member: -member[2].wait_us)
         culprits = [member for member in members if _shares_the_blame(cost, member, members[0])]
         if cost.level * portion >= slowdown.INFO:
             yield _finding(_Starved(snapshot, cost.scaled(portion), culprits), portion)
+
+
+def _held_up_us(members: list[_Member]) -> int:
+    """A wait that all ranks have counts once, however many they are. What stands out from it adds up."""
+    waits_us = sorted(waits.wait_us for _, _, waits in members)
+    usual_us = waits_us[(len(waits_us) - 1) // 2]
+    return usual_us + sum(us - usual_us for us in waits_us if us > 2 * usual_us)
 
 
 def _shares_the_blame(cost: Slowdown, member: _Member, worst: _Member) -> bool:

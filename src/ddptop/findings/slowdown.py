@@ -82,7 +82,7 @@ def chain(period: Period, culprits: Collection[int]) -> str:
     waiting = victims(period, culprits)
     if not waiting:
         return ""
-    who = f"rank {waiting[0]} waits" if len(waiting) == 1 else f"{len(waiting)} ranks wait"
+    who = f"rank {waiting[0]} waits" if len(waiting) == 1 else f"{len(waiting):,} ranks wait"
     return f", and {who} for {'it' if len(culprits) == 1 else 'them'}"
 
 

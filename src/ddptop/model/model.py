@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Iterable
+from operator import itemgetter
 
 from ..wire import codes
 from ..wire.samples import RankFacts, RankTick, Span, Sync, Tick
@@ -16,7 +17,8 @@ from .syncs import Syncs
 from .tally import Tally, copy_of
 
 INCIDENTS_KEPT = 2000  # the latest; a recording has them all
-_BEAT_US = 700_000
+_BEAT_US = 1_000_000
+_JITTER_US = 300_000  # a tick may come this early; among many nodes, another follows at once
 _MARK_US = 30_000_000
 _MARK_STEPS = 8
 _STEP_TIMES_KEPT = 200
@@ -62,7 +64,7 @@ class Model:
             self._take_flight(self._rank(flight.rank, tick), flight.pending)
         training = any(rank.warm_up_us is not None and rank.now for rank in ranks)
         readings.fold_node(state.nodes.setdefault(tick.node, NodeState()), tick, training)
-        if tick.at_us - state.beat_us >= _BEAT_US or (tick.end and self._ended()):
+        if tick.at_us - state.beat_us >= _BEAT_US - _JITTER_US // len(state.nodes) or (tick.end and self._ended()):
             self._beat()
 
     def snapshot(self, now_us: int | None = None) -> Snapshot:
@@ -83,21 +85,23 @@ class Model:
         timed: list[tuple[int, RankState, Span]] = []
         for rank, each in zip(ranks, tick.ranks, strict=True):
             # The counts are absolute, so they stay right across ticks that were lost.
-            rank.steps = each.steps - sum(span.steps for span in each.spans)
-            rank.batches = each.batches - sum(span.batches for span in each.spans)
+            rank.steps, rank.batches = each.steps, each.batches
             end_us = tick.at_us - (each.now.for_us + sum(each.now.open_us) if each.now else 0)
             own = []
             for span in reversed(each.spans or self._cut_off(rank, each)):
                 own.append((end_us, rank, span))
                 end_us -= sum(span.us)
+                rank.steps -= span.steps
+                rank.batches -= span.batches
             timed += reversed(own)
         # In order of time, a wait in one group is settled before the lateness that it causes in the next.
-        timed.sort(key=lambda item: item[0])
-        leader = state.ranks[min(state.ranks)] if ranks else None
+        timed.sort(key=itemgetter(0))
+        leader = state.ranks.get(0) or (state.ranks[min(state.ranks)] if ranks else None)
         for end_us, rank, span in timed:
             step_us, before = rank.step_us, rank.steps or rank.batches
             self._fold_span(rank, span, end_us)
-            state.overflows += bool(span.flags & codes.MERGED)
+            if span.flags & codes.MERGED:
+                state.overflows += 1
             if rank is leader and not rank.step_us and (count := (rank.steps or rank.batches) - before) > 0:
                 state.step_times_us.append((step_us + sum(span.us)) // count)
             if state.standstill and (span.steps or span.batches or span.sync):

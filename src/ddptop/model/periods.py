@@ -89,7 +89,7 @@ def _up_to_now(state: State, rank: RankState, unsettled: list[Leg]) -> Tally:
             if rank.warm_up_us is not None and not rank.facts.in_profiler:
                 tally.steady_us += now.for_us
                 lost_us = _with_phase_in_progress(rank, tally, lost_us, phase)
-    tally.lead_us = [lead + lost + slack_us for lead, lost in zip(tally.lead_us, lost_us, strict=True)]
+    tally.lead_us = [lead + slack_us for lead in map(add, tally.lead_us, lost_us)]
     return tally
 
 
@@ -141,13 +141,16 @@ def parts_of(phases_us: Sequence[int], peer_us: int, tail_us: tuple[int, int, in
     """A job that ended well is measured up to its last step: what followed is its tear-down."""
     host, data, epoch_start, forward, backward, optimizer, blocked, gc, compiling, *moving = phases_us
     peer = min(peer_us, blocked)
-    return Parts(
-        compute=forward + backward + optimizer,
-        comm=max(0, blocked - peer + sum(moving) - tail_us[0]),
-        data_wait=data + epoch_start,
-        peer_wait=max(0, peer - tail_us[1]),
-        host=max(0, host + gc + compiling - tail_us[2]),
+    parts = (
+        forward + backward + optimizer,
+        blocked - peer + sum(moving),
+        data + epoch_start,
+        peer,
+        host + gc + compiling,
     )
+    if any(tail_us):
+        return Parts._make(max(0, us - tail) for us, tail in zip(parts, (0, tail_us[0], 0, *tail_us[1:]), strict=True))
+    return Parts._make(parts)
 
 
 def _sampled_parts(tallies: dict[int, Tally]) -> dict[int, Parts]:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from copy import copy
 from dataclasses import dataclass
 from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from ..wire.profiles import Profile
 from ..wire.samples import Frame, Group, JobFacts, LoaderFacts, Now, RankFacts, Sync, Usage, WorkerRow
@@ -143,8 +144,8 @@ def take_snapshot(
 
 
 def _frozen(node: NodeState) -> NodeState:
-    node = copy(node)
-    node.gpus = {index: copy(gpu) for index, gpu in node.gpus.items()}
+    node = replace(node)
+    node.gpus = {index: replace(gpu) for index, gpu in node.gpus.items()}
     return node
 
 
@@ -167,13 +168,13 @@ def _rank(rank: RankState, node: NodeState, blames: list[int], now_us: int) -> R
         owing=owing,
         where=incidents.where_now(rank, owing.id if owing else -1),
         loaders=[
-            Loader(described.get(number) or LoaderFacts(number), copy(rank.loaders.get(number) or LoaderState()))
+            Loader(described.get(number) or LoaderFacts(number), replace(rank.loaders.get(number) or LoaderState()))
             for number in sorted(described.keys() | rank.loaders.keys())
         ],
         gpus=_gpus(facts, node),
         allocator_mb=rank.allocator_mb,
-        stacks=list(map(copy, rank.stacks)),
-        lines=list(map(copy, rank.lines)),
+        stacks=list(map(replace, rank.stacks)),
+        lines=list(map(replace, rank.lines)),
         memory_mb=list(map(list, rank.memory_mb)),
         profile=rank.profile,
         history=rank.history,

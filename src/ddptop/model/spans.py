@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from operator import add
 
 from ..wire import codes
 from ..wire.samples import Span
@@ -16,49 +15,56 @@ _WARM_UP_BATCHES = 3
 PAUSE_FLOOR_US = 3000  # shorter gaps are any loop's overhead, or the scheduler's
 _NOTABLE_US = 20_000
 _STEPS_KEPT = 24
+_PHASES = tuple(range(codes.PHASES))
 _ZEROS = (0,) * codes.PHASES
 
 
 def fold(rank: RankState, span: Span, end_us: int, report: Callable[[Incident], None]) -> Leg | None:
     """Returns the span's leg, if it ended in a collective that other ranks will report too."""
-    us = (span.us + _ZEROS)[: codes.PHASES]
+    own_us, steps, batches, _, loader, _, items, flags = span
+    us = (own_us + _ZEROS)[: codes.PHASES]
     host, data, epoch_start, forward, backward, optimizer, blocked = us[:7]
-    total, compute = sum(us), forward + backward + optimizer
+    total, compute = sum(own_us), forward + backward + optimizer
     tally, stretch = rank.tally, rank.stretch
-    tally.phases_us = list(map(add, tally.phases_us, us))
-    tally.steps += span.steps
-    tally.batches += span.batches
+    phases_us = tally.phases_us
+    for phase, spent_us in zip(_PHASES, own_us, strict=False):
+        if spent_us:
+            phases_us[phase] += spent_us
     if compute or data or epoch_start:
         rank.work += 1
         rank.tail_us = (0, 0, 0)
     else:
         rank.tail_us = (*rank.tail_us[:2], rank.tail_us[2] + total - blocked)
-
     stretch.busy_us += total - blocked
     stretch.compute_us += compute
-    stretch.batches += span.batches
-    stretch.items += span.items
-    if rank.warm_up_us is None or span.flags:
+    stretch.items += items
+
+    if rank.warm_up_us is None or flags:
         stretch.unsteady = True
     else:
         tally.steady_us += total
         if rank.reading >= 0:
             loader_tally(rank, rank.reading).pass_us += total
         if compute:
-            tally.compute_us = list(map(add, tally.compute_us, us[codes.FORWARD : codes.OPTIMIZER + 1]))
-        if span.loader >= 0:
+            before = tally.compute_us
+            tally.compute_us = [before[0] + forward, before[1] + backward, before[2] + optimizer]
+        if loader >= 0:
             _count_wait(rank, span, data, epoch_start)
-        if host > PAUSE_FLOOR_US or any(us[codes.GC :]):
+        if host > PAUSE_FLOOR_US or total > host + data + epoch_start + compute + blocked:
             _count_pauses(rank, us)
         if total > incidents.MIN_US:
             _report_stalls(rank, span, us, end_us, report)
-    if span.loader >= 0:
-        rank.reading = span.loader if span.batches else -1
-        loader_of(rank, span.loader).started |= span.batches > 0
-    _count_progress(rank, span, total)
-    if optimizer or span.steps:
+    if loader >= 0:
+        rank.reading = loader if batches else -1
+        loader_of(rank, loader).started |= batches > 0
+    rank.step_us += total
+    if steps or batches:
+        _count_progress(rank, steps, batches)
+    if optimizer or steps:
         rank.gradient_bytes = None
-    return _end_leg(rank, span, blocked, end_us)
+    if span.sync is None and not blocked:
+        return None
+    return _end_leg(rank, span, blocked, end_us, rank.work if compute or data or epoch_start else -rank.work)
 
 
 def loader_of(rank: RankState, loader: int) -> LoaderState:
@@ -127,13 +133,15 @@ def _report_stalls(
             rank.stretch.has_incident = True
 
 
-def _count_progress(rank: RankState, span: Span, total_us: int) -> None:
-    if span.steps and not rank.steps:
+def _count_progress(rank: RankState, steps: int, batches: int) -> None:
+    if steps and not rank.steps:
         rank.recent_steps_us, rank.usual_step_us = [], None  # until now, batches stood in for steps
-    rank.steps += span.steps
-    rank.batches += span.batches
-    rank.step_us += total_us
-    count = span.steps if rank.steps else span.batches
+    rank.steps += steps
+    rank.batches += batches
+    rank.tally.steps += steps
+    rank.tally.batches += batches
+    rank.stretch.batches += batches
+    count = steps if rank.steps else batches
     if not count:
         return
     if rank.warm_up_us is not None:
@@ -150,9 +158,8 @@ def unmatched_wait_us(rank: RankState, span: Span) -> int:
     return blocked_us if span.sync is None and rank.waits_for and rank.now and blocked_us >= rank.now.for_us else 0
 
 
-def _end_leg(rank: RankState, span: Span, blocked_us: int, end_us: int) -> Leg | None:
+def _end_leg(rank: RankState, span: Span, blocked_us: int, end_us: int, work: int) -> Leg | None:
     sync = span.sync
-    work = rank.work if any(span.us[codes.DATA : codes.BLOCKED]) else -rank.work
     if sync is None or not sync.group or sync.op in codes.UNMATCHED_OPS:
         if blocked_us:
             wait_us = unmatched_wait_us(rank, span)

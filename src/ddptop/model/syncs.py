@@ -9,6 +9,7 @@ lead thus follows the critical path, and a second that two ranks lose side by si
 from __future__ import annotations
 
 from collections.abc import Callable
+from operator import add
 
 from ..wire import codes
 from . import causes, incidents
@@ -73,17 +74,18 @@ class Syncs:
             self._compare(legs)
             if whole:
                 self._report_stall(legs, last, longest_us, culprit)
-        leads = [
-            [
-                lead + lost + waits_us[number]
-                for lead, lost in zip(ranks[number].tally.lead_us, leg.stretch.lost_us, strict=True)
-            ]
-            for number, leg in legs.items()
-        ]
-        if not rooted and len(leads) > 1:  # a rooted one holds no rank back for all, so its wait stays as slack
-            leads = [list(map(min, *leads))] * len(leads)
-        for number, lead in zip(legs, leads, strict=True):
-            ranks[number].tally.lead_us = list(lead)
+        self._carry_leads(legs, waits_us, rooted)
+
+    def _carry_leads(self, legs: Legs, waits_us: dict[int, int], rooted: bool) -> None:
+        tallies = [self._state.ranks[number].tally for number in legs]
+        waits = [waits_us[number] for number in legs]
+        earlier = zip(*[tally.lead_us for tally in tallies], strict=True)
+        lost = zip(*[leg.stretch.lost_us for leg in legs.values()], strict=True)
+        by_cause = [map(add, map(add, *pair), waits) for pair in zip(earlier, lost, strict=True)]
+        # A rooted one holds no rank back for all, so its wait stays as slack.
+        leads = zip(*by_cause, strict=True) if rooted else [tuple(map(min, by_cause))] * len(legs)
+        for tally, lead in zip(tallies, leads, strict=True):
+            tally.lead_us = list(lead)
 
     def _end_of_chain(self, last: int, group: int, wait_us: int) -> int:
         """A rank that came late because another group held it up passes the blame on."""

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from operator import sub
-from typing import Any, TypeVar
 
 from msgspec import Struct, field, structs
 
@@ -55,25 +54,59 @@ class Tally(Struct, omit_defaults=True):
     loaders: dict[int, LoaderTally] = {}
 
 
-Counters = TypeVar("Counters", Tally, LoaderTally)
+def minus(later: Tally, earlier: Tally) -> Tally:
+    """Spelled out, as it runs for every rank each second."""
+    return Tally(
+        list(map(sub, later.phases_us, earlier.phases_us)),
+        later.peer_us - earlier.peer_us,
+        later.comm_us - earlier.comm_us,
+        later.caused_us - earlier.caused_us,
+        later.steps - earlier.steps,
+        later.batches - earlier.batches,
+        later.steady_us - earlier.steady_us,
+        list(map(sub, later.lost_us, earlier.lost_us)),
+        list(map(sub, later.events, earlier.events)),
+        list(map(sub, later.lead_us, earlier.lead_us)),
+        later.syncs - earlier.syncs,
+        later.sync_bytes - earlier.sync_bytes,
+        later.extra_syncs - earlier.extra_syncs,
+        later.lone_batches - earlier.lone_batches,
+        list(map(sub, later.compute_us, earlier.compute_us)),
+        {key: _loader_minus(each, earlier.loaders.get(key) or LoaderTally()) for key, each in later.loaders.items()},
+    )
 
 
-def minus(later: Counters, earlier: Counters) -> Counters:
-    return type(later)(*map(_minus, structs.astuple(later), structs.astuple(earlier)))
-
-
-def _minus(later: Any, earlier: Any) -> Any:
-    if type(later) is int:
-        return later - earlier
-    if type(later) is list:
-        return list(map(sub, later, earlier))
-    if type(later) is dict:
-        return {key: _minus(value, earlier.get(key) or type(value)()) for key, value in later.items()}
-    return minus(later, earlier)
+def _loader_minus(later: LoaderTally, earlier: LoaderTally) -> LoaderTally:
+    return LoaderTally(
+        later.batches - earlier.batches,
+        later.wait_us - earlier.wait_us,
+        later.restart_us - earlier.restart_us,
+        later.restarts - earlier.restarts,
+        later.pass_us - earlier.pass_us,
+        {key: us - earlier.owed_us.get(key, 0) for key, us in later.owed_us.items()},
+        {key: count - earlier.fetches.get(key, 0) for key, count in later.fetches.items()},
+        later.fetch_us - earlier.fetch_us,
+        later.cpu_us - earlier.cpu_us,
+        later.delay_us - earlier.delay_us,
+        later.read_kb_s - earlier.read_kb_s,
+        later.readings - earlier.readings,
+    )
 
 
 def copy_of(tally: Tally) -> Tally:
-    return minus(tally, Tally())
+    loaders = {
+        number: structs.replace(each, owed_us=each.owed_us.copy(), fetches=each.fetches.copy())
+        for number, each in tally.loaders.items()
+    }
+    return structs.replace(
+        tally,
+        phases_us=tally.phases_us.copy(),
+        lost_us=tally.lost_us.copy(),
+        events=tally.events.copy(),
+        lead_us=tally.lead_us.copy(),
+        compute_us=tally.compute_us.copy(),
+        loaders=loaders,
+    )
 
 
 def bucket_of(us: int) -> int:

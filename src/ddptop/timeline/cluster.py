@@ -84,6 +84,8 @@ class Cluster(Watched):
         while True:
             for key, _ in self._selector.select(max(0, min(_TEND_S, deadline - time.monotonic()))):
                 self._read(key.data)
+                if state.beat_us != beat_us:  # the beat has done most of a snapshot's work, until the next tick
+                    break
             self._finish_gathering()
             # Showing each node's tick would cost a snapshot of all ranks for each.
             if self.model.state is not state or state.beat_us != beat_us or self.answers:
