@@ -21,7 +21,7 @@ from .stacks import Target
 from .windows import Answer, Windows
 
 TICK_S = 1.0
-_POLL_S = 0.2
+_POLL_S = 0.24
 _QUEUES_LEAD_S = 0.04
 _OUTPUT_KEPT = 2000
 _LINGER_S = 10  # without the probe a job is sampled only while someone watches, and for this long after

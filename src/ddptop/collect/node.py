@@ -21,7 +21,7 @@ from .stacks import Stacks
 _FACTS_EVERY = 30  # ticks; repeating them lets a reader begin anywhere, and survive a damaged chunk
 _WORKERS_EVERY = 5
 _NVML_PATIENCE_S = 10
-_MEMORY_DUTY = 0.002  # of a core, for walking workers' page tables
+_MEMORY_DUTY = 0.001  # of a core, for walking workers' page tables
 
 
 class Node:
@@ -126,6 +126,6 @@ class Node:
         ]
         self._memory_turn = (self._memory_turn + 1) % max(1, len(meters))
         began = time.thread_time()
-        for meter in [each for each in meters if each.private_mb is None][:8] or meters[self._memory_turn :][:1]:
+        for meter in [each for each in meters if each.private_mb is None][:4] or meters[self._memory_turn :][:1]:
             meter.private_mb = procfs.private_mb(meter.pid)
         time.sleep(min(10, (time.thread_time() - began) / _MEMORY_DUTY))

@@ -6,7 +6,6 @@ import os
 import time
 from collections import deque
 from dataclasses import dataclass, field
-from operator import sub
 from typing import Any, TypeVar
 
 import msgspec
@@ -213,7 +212,7 @@ def _convert(posted: Any, kind: type[T]) -> T:
 
 def _durations(totals_ns: Any, earlier_ns: Any) -> tuple[int, ...]:
     """Each total is rounded before the difference is taken, so that rounding never adds up."""
-    us = list(map(sub, [ns // 1000 for ns in totals_ns], [ns // 1000 for ns in earlier_ns]))
+    us = [new // 1000 - old // 1000 if new != old else 0 for new, old in zip(totals_ns, earlier_ns, strict=True)]
     if min(us) < 0:
         raise ring.DamagedRing("time runs backwards")
     while us and not us[-1]:

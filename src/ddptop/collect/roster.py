@@ -21,7 +21,7 @@ class Roster:
         self._refused: set[int] = set()
 
     def poll(self) -> None:
-        for name in self._names():
+        for name in self._names(ring.RANK.suffix, ".failed"):
             stem, suffix = os.path.splitext(name)
             if suffix == ring.RANK.suffix and stem.isdecimal():
                 self._admit(int(stem))
@@ -77,9 +77,15 @@ class Roster:
             if pid not in seated and (process.gone or not process.meter.alive()):
                 process.close()
                 del self._processes[pid]
-        for name in self._names():
-            stem, suffix = os.path.splitext(name)
-            if suffix in (ring.WORKER.suffix, ASK_SUFFIX) and stem.isdecimal() and not procfs.is_alive(int(stem)):
+        in_use = {
+            worker.pid
+            for rank in self.ranks.values()
+            for loader in rank.loaders.values()
+            for worker in loader.workers.values()
+        }
+        for name in self._names(ring.WORKER.suffix, ASK_SUFFIX):
+            stem = name.partition(".")[0]
+            if stem.isdecimal() and int(stem) not in in_use and not procfs.is_alive(int(stem)):
                 with contextlib.suppress(OSError):
                     os.unlink(os.path.join(self._folder, name))
 
@@ -94,9 +100,9 @@ class Roster:
             except (ring.DamagedRing, OSError) as error:
                 self.refuse(pid, error)
 
-    def _names(self) -> list[str]:
+    def _names(self, *suffixes: str) -> list[str]:
         try:
-            return os.listdir(self._folder)
+            return [name for name in os.listdir(self._folder) if name.endswith(suffixes)]
         except OSError:
             self.notices["folder"] = "The runtime folder is gone, so new ranks, workers and viewers cannot join."
             return []

@@ -25,7 +25,7 @@ def check(snapshot: Snapshot) -> Iterator[Finding]:
             # Tensor-parallel and pipeline ranks share batches on purpose.
             if rank.facts.replicas is not None or not rank.facts.model_parallel:
                 same_batches[facts.where, facts.dataset, rank.facts.replicas, hashes].append((rank, facts))
-            if _copies_among_workers(facts) > 1:
+            if facts.iterable and _copies_among_workers(facts) > 1:
                 repeating[facts.where].append((rank, facts))
     by_site: defaultdict[object, list[Members]] = defaultdict(list)
     for members in same_batches.values():
@@ -38,7 +38,7 @@ def check(snapshot: Snapshot) -> Iterator[Finding]:
 def _copies_among_workers(facts: LoaderFacts) -> int:
     """Workers take turns, so each round of batches holds one from each."""
     workers, hashes = facts.num_workers or 0, facts.passes[0].hashes
-    if not facts.iterable or workers < 2:
+    if workers < 2:
         return 1
     rounds = (hashes[:workers], hashes[workers : 2 * workers])
     return min(max(Counter(each).values()) for each in rounds if len(each) > 1) if len(hashes) > 1 else 1

@@ -28,7 +28,8 @@ def fold_loader(rank: RankState, tick: LoaderTick, at_us: int) -> None:
         rank.moved_us.update({worker: at_us for worker, rate in rates.items() if rate > MOVING_KB_S})
         tally.read_kb_s += sum(rates.values())
         tally.readings += bool(rates)
-    loader.slow = (loader.slow + tick.slow)[-_SLOW_KEPT:]
+    if tick.slow:
+        loader.slow = (loader.slow + tick.slow)[-_SLOW_KEPT:]
     loader.mount = tick.mount or loader.mount
     for fetch_us in tick.fetch_us:
         bucket = bucket_of(fetch_us)
@@ -53,11 +54,13 @@ def fold_memory(rank: RankState) -> None:
     if rank.usage is None or rank.usage.memory_mb is None or rank.warm_up_us is None:
         return
     rank.memory_mb = rank.memory_mb or [[] for _ in _MEMORY_STEPS_US]
-    for series, step_us in zip(rank.memory_mb, _MEMORY_STEPS_US, strict=False):
+    for scale, step_us in enumerate(_MEMORY_STEPS_US):
+        series = rank.memory_mb[scale]
         if not series or rank.at_us - series[-1][0] > step_us - 100_000:
             rows = [row for loader in rank.loaders.values() for row in loader.workers]
             workers_mb = sum(row.usage.memory_mb or 0 for row in rows if row.usage)
-            series[:] = [*series[1 - _MEMORY_POINTS :], (rank.at_us, rank.usage.memory_mb + workers_mb)]
+            rank.memory_mb = rank.memory_mb.copy()  # snapshots share the old one
+            rank.memory_mb[scale] = [*series[1 - _MEMORY_POINTS :], (rank.at_us, rank.usage.memory_mb + workers_mb)]
 
 
 def fold_node(node: NodeState, tick: Tick, training: bool) -> None:

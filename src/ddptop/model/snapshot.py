@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from ..wire.profiles import Profile
@@ -22,8 +23,7 @@ class Loader(NamedTuple):
     state: LoaderState
 
 
-@dataclass(frozen=True, slots=True)
-class Rank:
+class Rank(Struct, frozen=True):
     number: int
     facts: RankFacts
     node: str
@@ -175,7 +175,7 @@ def _rank(rank: RankState, node: NodeState, blames: list[int], now_us: int) -> R
         allocator_mb=rank.allocator_mb,
         stacks=list(map(replace, rank.stacks)),
         lines=list(map(replace, rank.lines)),
-        memory_mb=list(map(list, rank.memory_mb)),
+        memory_mb=rank.memory_mb,
         profile=rank.profile,
         history=rank.history,
     )

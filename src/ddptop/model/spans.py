@@ -145,8 +145,10 @@ def _count_progress(rank: RankState, steps: int, batches: int) -> None:
     if not count:
         return
     if rank.warm_up_us is not None:
-        rank.recent_steps_us = [*rank.recent_steps_us[1 - _STEPS_KEPT :], rank.step_us // count]
-        rank.usual_step_us = sorted(rank.recent_steps_us)[len(rank.recent_steps_us) // 3]
+        recent_us = rank.recent_steps_us
+        recent_us.append(rank.step_us // count)
+        del recent_us[:-_STEPS_KEPT]
+        rank.usual_step_us = sorted(recent_us)[len(recent_us) // 3]
     elif rank.steps >= _WARM_UP_STEPS or (not rank.steps and rank.batches >= _WARM_UP_BATCHES):
         rank.warm_up_us = sum(rank.tally.phases_us)
     rank.step_us = 0

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable
+from operator import sub
 
 from ..findings import words
 from ..findings.diagnose import Diagnosis
-from ..model.periods import Period
+from ..model.periods import Parts, Period
 from ..model.snapshot import STALE_US, Rank, Snapshot
 from ..wire import codes
 from . import units
@@ -72,17 +73,22 @@ def rows(diagnosis: Diagnosis, room: int, sort: str = "rank", inverted: bool = F
     return [[number] for number in sorted(numbers, key=lambda each: SORTS[sort](period, each), reverse=inverted)]
 
 
+def _in_fifths(parts: Parts) -> list[float]:
+    fifth_us = (parts.total or 1) / 5
+    return [us / fifth_us for us in parts]
+
+
 def _grouped(diagnosis: Diagnosis, period: Period) -> list[Row]:
     """Culprits, then the rest in sets of like ranks, the smallest set first."""
     snapshot = diagnosis.snapshot
     first = culprits(diagnosis)[:_FEW]
-    shares = {number: [us / (parts.total or 1) for us in parts] for number, parts in period.parts.items()}
+    shares = {number: _in_fifths(parts) for number, parts in period.parts.items()}
     typical = [sorted(column)[len(column) // 2] for column in zip(*shares.values(), strict=True)]
     alike: defaultdict[object, Row] = defaultdict(list)
     for number, rank in snapshot.ranks.items():
         if number not in first:
             text, for_us = doing(snapshot, rank)
             stalled = for_us is None or for_us > max(1_000_000, 3 * (rank.usual_step_us or 0))
-            unlike = tuple(round((share - usual) / 0.2) for share, usual in zip(shares[number], typical, strict=True))
+            unlike = tuple(map(round, map(sub, shares[number], typical)))
             alike[text if stalled else "", unlike].append(number)
     return [[number] for number in first] + sorted(alike.values(), key=len)

@@ -29,6 +29,7 @@ from .watched import Watched
 _PAST_NODE_S = 2000  # seconds of the past to ask for, over all nodes: a few seconds' work
 _GATHER_S = 10
 _TEND_S = 0.25
+_REST_PER_HOST_S, _REST_S = 0.003, 0.3
 _SAME_TIME_US = 10_000_000
 
 
@@ -48,7 +49,7 @@ class Cluster(Watched):
         self._recording = b""
         self._awaited: list[Host] = []  # once for each answer that is yet to come
         self._results: list[Update] = []
-        self._tended = self._focused = 0.0
+        self._tended = self._focused = self._resting_until = 0.0
 
     @property
     def connected(self) -> bool:
@@ -82,10 +83,7 @@ class Cluster(Watched):
         beat_us, deadline = state.beat_us, time.monotonic() + timeout_s
         self._tend()
         while True:
-            for key, _ in self._selector.select(max(0, min(_TEND_S, deadline - time.monotonic()))):
-                self._read(key.data)
-                if state.beat_us != beat_us:  # the beat has done most of a snapshot's work, until the next tick
-                    break
+            self._read_batch(min(deadline, time.monotonic() + _TEND_S))
             self._finish_gathering()
             # Showing each node's tick would cost a snapshot of all ranks for each.
             if self.model.state is not state or state.beat_us != beat_us or self.answers:
@@ -132,12 +130,26 @@ class Cluster(Watched):
         for host in self._hosts:
             host.close()
 
+    def _read_batch(self, deadline: float) -> None:
+        """Many hosts' ticks are left to gather, as each costs far less among others than after a sleep."""
+        time.sleep(max(0, min(self._resting_until, deadline) - time.monotonic()))
+        if time.monotonic() < self._resting_until:
+            return
+        beat_us = self.model.state.beat_us
+        for key, _ in self._selector.select(max(0, deadline - time.monotonic())):
+            self._read(key.data)
+            if self.model.state.beat_us != beat_us:  # until the next tick, a snapshot can use the beat's work
+                return
+        if self._recaps is None:
+            self._resting_until = time.monotonic() + min(_REST_S, len(self._hosts) * _REST_PER_HOST_S)
+
     def _tend(self) -> None:
         now = time.monotonic()
         if now - self._tended >= _TEND_S:
+            if now - self._tended > _GATHER_S:  # after a long pause here, no host is to look silent
+                for key, _ in self._selector.select(0):
+                    self._read(key.data)
             self._tended = now
-            for key, _ in self._selector.select(0):  # after a long pause here, no host is to look silent
-                self._read(key.data)
             may_connect = not self.ended or not all(
                 host.connected or host in self._host_of.values() for host in self._hosts
             )

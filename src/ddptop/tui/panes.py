@@ -16,7 +16,7 @@ from ..present.stacks import stacks_view
 from ..timeline.timeline import View
 from .lines import Lines
 
-_MAX_RANKS_LISTED = 64
+_MAX_RANKS_LISTED = 32
 
 
 @dataclass
@@ -60,11 +60,17 @@ class Pane(Lines):
     def ranks(self, view: View) -> list[Rank]:
         """Those that pass the filter, the chosen one first."""
         snapshot, choices = view.diagnosis.snapshot, self.choices
-        passing = [rank for rank in snapshot.ranks.values() if rank_rows.matches(snapshot, rank, choices.wanted)]
+        passing = [
+            rank
+            for rank in snapshot.ranks.values()
+            if not choices.wanted or rank_rows.matches(snapshot, rank, choices.wanted)
+        ]
         return sorted(passing, key=lambda rank: rank.number != choices.shown_rank)
 
 
 class Overview(Pane):
+    _made: tuple[View, object, list[rank_rows.Row]] | None = None  # the rows, and what they were made from
+
     def lines(self, view: View) -> list[Text]:
         rows, chosen = self._rows(view)
         if rows:
@@ -80,7 +86,10 @@ class Overview(Pane):
     def _rows(self, view: View) -> tuple[list[rank_rows.Row], int]:
         choices = self.choices
         room = overview.table_room(self.size.height)
-        rows = rank_rows.rows(view.diagnosis, room, choices.sort, choices.inverted, choices.wanted)
+        options = (room, choices.sort, choices.inverted, choices.wanted)
+        if self._made is None or self._made[0] is not view or self._made[1] != options:
+            self._made = (view, options, rank_rows.rows(view.diagnosis, *options))
+        rows = self._made[2]
         chosen = next((index for index, row in enumerate(rows) if choices.rank in row), None)
         return rows, overview.first_choice(view.diagnosis, rows) if chosen is None else chosen
 

@@ -159,8 +159,8 @@ class RingReader:
         before_wrap = min(count, capacity - start)
         data = self._read(self.layout.ring_at + start * record.size, before_wrap * record.size)
         data += self._read(self.layout.ring_at, (count - before_wrap) * record.size)
-        latest = self.slot()
         # The writer may have come round while the copy was made, and be ahead of its slot.
+        latest = self.slot()
         overwritten = (latest[0] if latest else written) - capacity + capacity // 16
         records = [
             fields
