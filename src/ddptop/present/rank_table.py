@@ -118,7 +118,8 @@ class RankTable:
             text += f" at {words.place(rank.where)}"
         style = "" if not long else "yellow" if rank.waiting else "bold red"
         cell = glyphs.fit(Text(text, style), self._now_width - 6)
-        return cell.append(f" {units.age(for_us)}") if long else cell
+        gap = "  " if cell.cell_len < self._now_width - 6 else " "
+        return cell.append(gap + units.age(for_us)) if long else cell
 
 
 def gpu_lines(rank: Rank) -> list[Text]:
