@@ -11,7 +11,7 @@ for pair in "$@"; do
     if [ ! -e "$prefix/ready" ]; then
         micromamba create --yes --quiet --prefix "$prefix" --channel conda-forge \
             "python=${pair%:*}" "pytorch-cpu=${pair#*:}" numpy pip
-        "$prefix/bin/pip" install --quiet --editable . pytest pytest-asyncio pytest-xdist
+        "$prefix/bin/pip" install --quiet --root-user-action ignore --editable . pytest pytest-asyncio pytest-xdist
         touch "$prefix/ready"
     fi
     "$prefix/bin/python" -c 'import platform, torch; print("Python", platform.python_version(), "torch", torch.__version__)'

@@ -7,8 +7,9 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+import tempfile
 from collections.abc import Sequence
-from typing import TypeVar
+from typing import IO, TypeVar
 
 import msgspec
 
@@ -92,7 +93,7 @@ def whole_numbers(pid: int, function: str, names: Sequence[str]) -> list[int] | 
 
 def record(pid: int, seconds: int) -> list[list[RawFrame]]:
     """A burst of that thread's stacks."""
-    with open(os.memfd_create("samples"), "rb") as file:  # any folder may be full, or gone
+    with _scratch_file() as file:
         options = ["record", "--idle", "--format=speedscope", f"--rate={RATE_HZ}", f"--duration={seconds}"]
         _run([*options, "--output", f"/proc/self/fd/{file.fileno()}"], pid, 2 * seconds + _LIMIT_S, file.fileno())
         result = _decode(file.read(), _Speedscope)
@@ -102,6 +103,14 @@ def record(pid: int, seconds: int) -> list[list[RawFrame]]:
         for profile in result.profiles
     ]
     return max(threads, key=lambda samples: max(map(_importance, samples), default=-1), default=[])
+
+
+def _scratch_file() -> IO[bytes]:
+    """In memory, as any folder may be full or gone. Conda's Pythons are built without that call."""
+    try:
+        return open(os.memfd_create("samples"), "rb") if hasattr(os, "memfd_create") else tempfile.TemporaryFile()
+    except OSError as error:
+        raise SpyFailed(f"no temporary file: {error.strerror}") from error
 
 
 def _importance(stack: Sequence[RawFrame]) -> int:

@@ -77,7 +77,12 @@ class Stacks:
 
     def take(self) -> list[Sample]:
         done = [key for key, future in self._jobs.items() if future.done()]
-        samples = [sample for key in done if (sample := self._jobs.pop(key).result()) is not None]
+        samples = []
+        for future in map(self._jobs.pop, done):
+            if (error := future.exception()) is not None:  # it costs that stack, and not the collector
+                self.notice = f"A stack could not be taken: {error!r}."
+            elif (taken := future.result()) is not None:
+                samples.append(taken)
         for sample in samples:
             if isinstance(sample, Stack) and sample.stall_age_us is not None:
                 sample.stall_age_us += time.monotonic_ns() // 1000  # `_dump` left minus its start there
