@@ -55,6 +55,16 @@ def test_a_ring_that_overflows_loses_detail_but_no_step(sandbox):
     assert any("The ring overflowed" in notice for notice in report["notices"])
 
 
+def test_a_new_collector_keeps_the_steps_of_a_rank_that_makes_no_more(sandbox):
+    sandbox.start(
+        python("-c", "import time, torch\nrelu = torch.nn.ReLU()\nfor x in torch.ones(7): relu(x)\ntime.sleep(600)")
+    )
+    before = sandbox.report_when(lambda report: report["ranks"] and report["ranks"][0]["steps"] == 7)
+    sandbox.collector().kill()
+    after = sandbox.report_when(lambda report: report["job"]["updated_at"] > before["job"]["updated_at"] + 3)
+    assert after["ranks"][0]["steps"] == 7
+
+
 def test_a_damaged_ring_is_refused(sandbox):
     script = (
         "import os, time, torch\nwhile not os.path.exists('finish'): torch.nn.ReLU()(torch.ones(1)); time.sleep(0.01)"

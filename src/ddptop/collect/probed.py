@@ -63,7 +63,6 @@ class ProbedRank(RankProcess):
         super().__init__(pid, folder)
         self.claims = Claims()
         self._loaders: dict[int, Loader] = {}
-        self.steps = self.batches = 0
         self._folder = folder
         self._probed_at = time.time()
         if self.open_ring():
@@ -74,6 +73,7 @@ class ProbedRank(RankProcess):
         self._step_us = 0
         self._recent_steps_us: deque[int] = deque(maxlen=16)
         self._last = self.ring.bookmark if self.ring else (0,) * (12 + codes.PHASES)
+        self.steps, self.batches = self._last[1:3]  # as far as an earlier collector got
 
     @property
     def loaders(self) -> dict[int, Loader]:

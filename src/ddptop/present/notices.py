@@ -25,7 +25,8 @@ def notices_of(snapshot: Snapshot, others: Sequence[str] = ()) -> list[str]:
         )
     if snapshot.whole.wall_us and snapshot.job.source != "trace" and (unseen := snapshot.unseen):
         notices.append(
-            f"{words.ranks_do(unseen, 'is', 'are')} out of view, so waits for them count as comm, and the "
+            f"{words.ranks_do(unseen, 'is', 'are')} out of view, so waits for {'it' if len(unseen) == 1 else 'them'} "
+            "count as comm, and the "
             "culprit may be there. Use a shared --out folder, or --hosts."
         )
     if snapshot.overflows:
