@@ -33,6 +33,11 @@ def line_of(script, marker):
     return number
 
 
+def printed(output):
+    """Its lines, less the greeting that gloo prints in some releases."""
+    return [line for line in output.splitlines() if line and "[Gloo]" not in line and "peer ranks" not in line]
+
+
 def until(condition, what="a condition", patience_s=PATIENCE_S):
     """The condition's first true value."""
     deadline = time.monotonic() + patience_s

@@ -7,7 +7,7 @@ import re
 
 import pytest
 from gpu_fixtures import HERE
-from harness import faults_of, python, until
+from harness import faults_of, printed, python, until
 
 
 @pytest.fixture(scope="module")
@@ -109,7 +109,7 @@ def test_weights_and_output_are_as_without_windows(job, process):
     window(job)
     (job.folder / "stop").touch()
     assert process.wait(120) == 0, job.read("job.err")
-    assert sorted(job.read("job.out").splitlines()) == ["rank 0: same weights", "rank 1: same weights"]
+    assert sorted(printed(job.read("job.out"))) == ["rank 0: same weights", "rank 1: same weights"]
     assert "Probe:" not in job.read("job.err")
 
 

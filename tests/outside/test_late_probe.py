@@ -4,7 +4,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from harness import PATIENCE_S, SOAK, finding, line_of, python, until
+from harness import PATIENCE_S, SOAK, finding, line_of, printed, python, until
 
 JOB = Path(__file__).with_name("late_job.py")
 
@@ -20,7 +20,7 @@ def assert_names_the_slow_rank_and_ends_unharmed(sandbox, process):
     found = finding(report, "slow-compute")
     assert (report["job"]["source"], found["ranks"], found["where"]["line"]) == ("probe", [1], line_of(JOB, "slow"))
     (sandbox.folder / "finish").touch()
-    assert (process.wait(PATIENCE_S), sandbox.read("job.out")) == (0, "training\n")
+    assert (process.wait(PATIENCE_S), printed(sandbox.read("job.out"))) == (0, ["training"])
     until(lambda: not sandbox.processes() and not list(sandbox.runtime.iterdir()), "the collector to leave")
     assert finding(sandbox.report(report["job"]["id"]), "slow-compute")["ranks"] == [1]
 

@@ -1,11 +1,14 @@
 """Unedited jobs in other frameworks, and with several process groups."""
 
+from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 from harness import faults_of, line_of, python, torchrun
+from packaging.version import Version
 
+needs_fsdp2 = pytest.mark.skipif(Version(version("torch")) < Version("2.6"), reason="FSDP2 came with torch 2.6")
 JOB = Path(__file__).with_name("framework_job.py")
 
 
@@ -19,7 +22,7 @@ def needing(module, *values):
         needing("lightning", "lightning", "slow-input", "slow data"),
         needing("transformers", "transformers", "slow-input", "slow data"),
         needing("torchdata", "stateful", "slow-input", "slow data"),
-        ("fsdp", "slow-compute", "slow forward"),
+        pytest.param("fsdp", "slow-compute", "slow forward", marks=needs_fsdp2),
     ],
 )
 def test_the_fault_is_named_with_its_rank_and_line(sandbox, name, code, marker):

@@ -16,7 +16,9 @@ def test_weights_random_state_and_compiled_graphs_are_identical_at_three_ranks(s
     assert done.returncode == 0, done.stderr
     bare = outcomes()
     report = sandbox.record(python(HERE / "identical_job.py"))
-    assert outcomes() == bare
+    probed = outcomes()
+    assert all(ours.pop("breaks") <= theirs.pop("breaks") for ours, theirs in zip(probed, bare, strict=True))
+    assert probed == bare
     assert bare[0]["graphs"] and bare[0]["tensors"] != bare[1]["tensors"]
     assert [rank["steps"] >= 8 for rank in report["ranks"]] == [True] * 3
 

@@ -11,9 +11,12 @@ JOB = Path(__file__).with_name("loader_job.py")
 def held(sandbox):
     """The two workers, once worker 0 has filled its queue behind the batch that worker 1 owes."""
 
+    def settled(ahead, owing):
+        return min(ahead["state_s"], owing["state_s"]) > 1 and not ahead["outstanding"]
+
     def workers(report):
         rows = [row for rank in report["ranks"] for row in rank["workers"] if row["state"] in ("idle", "fetching")]
-        return [row["state"] for row in rows] == ["idle", "fetching"] and rows[1]["state_s"] > 1 and rows
+        return [row["state"] for row in rows] == ["idle", "fetching"] and settled(*rows) and rows
 
     return until(lambda: workers(sandbox.report("job")), "a held worker")
 

@@ -156,7 +156,10 @@ def enable_flight_recorder() -> None:
 
 def unfinished_collectives(nccl: bool) -> list[dict[str, Any]]:
     """Flight recorder entries, oldest first. NCCL has its own recorder; gloo writes to the generic one."""
-    dump = getattr(torch._C._distributed_c10d, "_dump_nccl_trace_json" if nccl else "_dump_fr_trace_json")
+    c10d = torch._C._distributed_c10d
+    dump = c10d._dump_nccl_trace_json if nccl else getattr(c10d, "_dump_fr_trace_json", None)
+    if dump is None:  # older gloo has no recorder, and needs none, as it blocks in the call
+        return []
     record = json.loads(dump(True, True))  # with collectives, active ones only
     # NCCL never retires the parts of a coalesced call.
     groups = record.get("pg_status", {}) if nccl else {}
