@@ -1,6 +1,7 @@
 """The probe in a job that ddptop did not start."""
 
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -29,21 +30,24 @@ def assert_names_the_slow_rank_and_ends_unharmed(sandbox, process):
     assert [sandbox.read(f"{rank}.sum") for rank in (0, 1)] == sums
 
 
-@pytest.mark.skipif(not shutil.which("gdb"), reason="gdb is not installed")
+@pytest.mark.skipif(sys.version_info < (3, 14) and not shutil.which("gdb"), reason="gdb is not installed")
 @pytest.mark.parametrize("time", range(20 if SOAK else 1))
 def test_injection(sandbox, time):
     process = training(sandbox)
-    without_gdb = sandbox.ddptop("attach", process.pid, "--inject", "--once", env={"PATH": ""})
-    assert (without_gdb.returncode, "gdb is needed" in without_gdb.stderr) == (2, True)
-    collector = sandbox.collector(f"late_job-{process.pid}")
-    collector.kill()
-    until(lambda: collector not in sandbox.processes())
-
     for said in ("The probe is loaded", "has the probe already"):
         done = sandbox.ddptop("attach", process.pid, "--inject", "--once")
         assert (done.returncode, said in done.stderr) == (0, True), done.stderr
     assert_names_the_slow_rank_and_ends_unharmed(sandbox, process)
     assert sandbox.read("job.err") == ""
+
+
+@pytest.mark.skipif(sys.version_info >= (3, 14), reason="this Python needs no gdb")
+def test_without_gdb_the_job_goes_on_and_the_remedy_is_named(sandbox):
+    process = training(sandbox)
+    done = sandbox.ddptop("attach", process.pid, "--inject", "--once", env={"PATH": ""})
+    assert (done.returncode, "gdb is needed" in done.stderr) == (2, True)
+    (sandbox.folder / "finish").touch()
+    assert process.wait(PATIENCE_S) == 0
 
 
 def test_start(sandbox):
