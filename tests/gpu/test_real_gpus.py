@@ -3,11 +3,12 @@
 from pathlib import Path
 
 import pytest
-import torch
 from harness import DDPTOP, finding, line_of, python, torchrun, until
 
+from ddptop.doctor.training import find_torch
+
 JOB = Path(__file__).with_name("real_job.py")
-GPUS = torch.cuda.device_count()
+GPUS = find_torch().gpus if Path("/dev/nvidiactl").exists() else 0
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not GPUS, reason="needs a CUDA device")]
 several = pytest.mark.skipif(GPUS < 2, reason="needs two CUDA devices")
 

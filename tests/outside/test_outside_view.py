@@ -144,3 +144,13 @@ def test_spawned_ranks_and_tasks_with_no_launcher_each_make_one_job(sandbox):
     report = sandbox.report("4711")
     assert [(rank["rank"], rank["pid"]) for rank in report["ranks"]] == [(2, tasks[1].pid), (3, tasks[0].pid)]
     assert (report["job"]["world_size"], faults_of(report)) == (4, [])
+
+
+def test_a_job_that_a_notebook_starts_is_one_of_its_own(sandbox):
+    notebook = training(
+        sandbox, python("-c", "import subprocess, sys, torch; subprocess.run(sys.argv[1:])", *python(JOB, "fork"))
+    )
+    (job,) = psutil.Process(notebook.pid).children()
+    listed = {each["pid"]: each["world_size"] for each in json.loads(sandbox.ddptop("ls", "--json").stdout)}
+    assert (listed[notebook.pid], listed[job.pid]) == (1, 2)
+    assert sandbox.report(job.children()[-1].pid)["job"]["id"] == f"bare_job-{job.pid}"

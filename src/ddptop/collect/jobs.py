@@ -143,6 +143,12 @@ def running() -> list[Job]:
     return jobs
 
 
+def _innermost(nested: list[Job]) -> list[Job]:
+    return [
+        job for job in nested if not any(other is not job and job.has_process(other.pid) for other in nested)
+    ] or nested
+
+
 def choose(jobs: list[Job], wanted: str | None) -> list[Job]:
     """The job that `wanted` names: by id or alias, by the pid of any of its processes, or by a prefix.
 
@@ -157,7 +163,7 @@ def choose(jobs: list[Job], wanted: str | None) -> list[Job]:
         matches = (
             [job for job in jobs if job.id == wanted]
             or [job for job in jobs if wanted in job.aliases]
-            or [job for job in jobs if pid and job.has_process(pid)]
+            or _innermost([job for job in jobs if pid and job.has_process(pid)])
             or [job for job in jobs if job.id.startswith(wanted)]
         )
     if len({job.id for job in matches}) == 1:

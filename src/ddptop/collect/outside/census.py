@@ -13,6 +13,8 @@ from .. import procfs, pyspy
 from ..frames import bare
 
 _GROUP_THREADS = (b"pt_gloo", b"gloo_", b"pt_nccl")
+_PLACE = ("RANK", "LOCAL_RANK", "TORCHELASTIC_RUN_ID")
+_HELPERS = ("from multiprocessing", "/torch/")  # in the commands of spawned children, and of the compiler's workers
 _LAUNCHERS = ("torchrun", "torch.distributed.run", "torch.distributed.launch")
 
 
@@ -51,6 +53,13 @@ class TorchProcess:
         if self._role not in ("worker", "rank"):
             self._role = self._role_by_name() or self._role or self._role_by_stack()
         return self._role or "other"
+
+    def is_part_of(self, parent: TorchProcess) -> bool:
+        """A program that a notebook or a sweep starts is a job of its own, though they have torch loaded too."""
+        if self.command == parent.command or any(sign in word for word in self.command[1:5] for sign in _HELPERS):
+            return True
+        placed = any(self.environment.get(name) != parent.environment.get(name) for name in _PLACE)
+        return placed or self._role_by_name() == "worker" or parent.role == "rank"
 
     def descendants(self) -> Iterator[TorchProcess]:
         """The oldest first among siblings. A launcher begins a job of its own."""
@@ -102,6 +111,7 @@ class Census:
             if process is None or process.started != stats[pid].started:
                 process = TorchProcess(pid, stats[pid].started) if _has_torch(pid) else None
             if process is not None:
+                parent = parent if parent and process.is_part_of(parent) else None
                 process.parent, process.children, found[pid] = parent, [], process
                 if parent is not None:
                     parent.children.append(process)

@@ -34,7 +34,7 @@ class OutsideRoster:
     def _survey(self) -> tuple[Team, dict[int, list[int]]]:
         """The ranks, and the pids of each one's workers."""
         self._census.refresh(self._job.roots)
-        team = team_of(each for each in self._census.processes.values() if each.parent is None)
+        team = team_of(each for each in self._census.processes.values() if each.pid in self._job.roots)
         workers: dict[int, list[int]] = {number: [] for number in team.ranks}
         owners = {process: number for number, process in team.ranks.items()}
         for each in self._census.processes.values():
