@@ -100,11 +100,11 @@ def step(options: argparse.Namespace) -> bool:
 
 
 def memory(options: argparse.Namespace) -> bool:
-    bare_mb, probed_mb = (launch(tool, options.long_steps)["memory_mb"] for tool in ("bare", "ddptop"))
-    print(f"Resident memory in MB, at even intervals over {options.long_steps:,} steps")
-    for tool, readings in (("bare", bare_mb), ("ddptop", probed_mb)):
-        print(f"{NAMES[tool]:10}", *(f"{reading:7.1f}" for reading in readings))
-    most_mb = max(probed - bare for probed, bare in zip(probed_mb, bare_mb, strict=True))
+    (bare_mb,) = launch("bare", options.steps)["memory_mb"]
+    probed_mb = launch("ddptop", options.long_steps)["memory_mb"]
+    print(f"Resident memory: {bare_mb:.1f} MB bare. Under ddptop, at intervals over {options.long_steps:,} steps:")
+    print(*(f"{reading:7.1f}" for reading in probed_mb))
+    most_mb = max(probed_mb) - bare_mb
     return verdict("Most memory added", most_mb, MEMORY_MB, "MB")
 
 

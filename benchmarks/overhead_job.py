@@ -51,9 +51,10 @@ def pin() -> None:
             os.sched_setaffinity(int(thread), {core})
 
 
-def resident_mb() -> float:
+def resident_mb(own: np.ndarray) -> float:
+    """Less the job's own table of times, so that runs of any length compare."""
     lines = Path("/proc/self/smaps_rollup").read_text().splitlines()
-    return next(int(line.split()[1]) for line in lines if line.startswith("Rss:")) * 1024 / 1e6
+    return (next(int(line.split()[1]) for line in lines if line.startswith("Rss:")) * 1024 - own.nbytes) / 1e6
 
 
 def main() -> None:
@@ -87,8 +88,8 @@ def main() -> None:
                 if step == len(ends_ns):
                     break
                 if options.steps > 50_000 and step % (options.steps // MEMORY_READINGS) == 0:
-                    memory_mb.append(resident_mb())
-        memory_mb = memory_mb or [resident_mb()]
+                    memory_mb.append(resident_mb(ends_ns))
+        memory_mb = memory_mb or [resident_mb(ends_ns)]
 
     steps_us = np.diff(ends_ns[warm_up - 1 :]) / 1000
     result = {

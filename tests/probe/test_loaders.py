@@ -3,9 +3,10 @@
 from pathlib import Path
 
 import pytest
-from harness import PATIENCE_S, finding, line_of, python, until
+from harness import PATIENCE_S, faults_of, finding, line_of, python, until
 
 JOB = Path(__file__).with_name("loader_job.py")
+TWO_LOADERS = JOB.with_name("two_loaders_job.py")
 
 
 def held(sandbox):
@@ -49,3 +50,17 @@ def test_stacks_come_from_inside_when_py_spy_cannot_give_them(sandbox, behaviour
     found = finding(report, "hang")
     assert (found["cause"], found["workers"], found["where"]["line"]) == ("stuck-worker", [1], line_of(JOB, "held"))
     assert any(said in notice for notice in report["notices"])
+
+
+def test_each_of_two_slow_loaders_is_blamed_on_its_own_line(sandbox):
+    sandbox.start(python(TWO_LOADERS))
+
+    def lines(report):
+        return {
+            each["evidence"]["num_workers"]: each["where"]["line"]
+            for each in faults_of(report)
+            if each["code"] == "slow-input" and each["where"]
+        }
+
+    report = sandbox.report_when(lambda report: len(lines(report)) == 2)
+    assert lines(report) == {1: line_of(TWO_LOADERS, "in a worker"), 0: line_of(TWO_LOADERS, "in the rank")}

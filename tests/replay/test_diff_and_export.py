@@ -95,6 +95,7 @@ def test_perfetto_has_ranks_workers_and_incidents_on_tracks_that_never_overlap(s
         (("export", "nothing", "--format", "csv", "-o", "kept"), "nothing does not exist"),
         (("export", STALLS, "--format", "csv", "-o", "no/folder"), "cannot write no/folder"),
         (("diff", STALLS, "kept"), "kept"),
+        (("replay", FIXTURES), f"Name one:\n  {STALLS}"),
         (("replay", STALLS, "--at", "noon"), "Give a step"),
     ],
 )

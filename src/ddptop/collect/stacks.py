@@ -163,8 +163,10 @@ class Stacks:
                 time.sleep(1 / pyspy.RATE_HZ)
         counts: Counter[tuple[int, Frame]] = Counter()
         for raw in samples:
-            if (target.worker < 0 or is_fetching(raw)) and (frame := sources.innermost(raw)) is not None:
-                counts[phase_of(raw) if target.worker < 0 else codes.DATA, frame] += 1
+            phase = phase_of(raw) if target.worker < 0 else codes.DATA
+            # An idle worker, or a rank that waits for one, is at no line that makes data slow.
+            if (phase != codes.DATA or is_fetching(raw)) and (frame := sources.innermost(raw)) is not None:
+                counts[phase, frame] += 1
         top = [(phase, sources.with_source(frame), count) for (phase, frame), count in counts.most_common(12)]
         return Lines(target.rank, len(samples), top, target.worker, target.loader) if samples else None
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 from ..model import causes
 from ..model.snapshot import Loader, Rank, Snapshot
-from ..model.tally import LoaderTally, bucket_us
+from ..model.tally import LoaderTally, bucket_us, share_of_waits
 from ..wire import codes
 from ..wire.samples import Frame
 from . import slowdown, words
@@ -93,7 +93,18 @@ def check(snapshot: Snapshot) -> Iterator[Finding]:
         members.sort(key=lambda member: -member[2].wait_us)
         culprits = [member for member in members if _shares_the_blame(cost, member, members[0])]
         if cost.level * portion >= slowdown.INFO:
-            yield _finding(_Starved(snapshot, cost.scaled(portion), culprits), portion)
+            yield _finding(_Starved(snapshot, _steadied(snapshot, cost.scaled(portion), members[0]), culprits), portion)
+
+
+def _steadied(snapshot: Snapshot, cost: Slowdown, worst: _Member) -> Slowdown:
+    """Loaders take turns, so each one's share of the waiting swings with every epoch."""
+    rank, loader, _ = worst
+    share = share_of_waits(snapshot.whole.tallies[rank.number], loader.facts.id)
+    return (
+        cost
+        if snapshot.ended or not share
+        else replace(cost, level=cost.level * max(1, loader.state.held_share / share))
+    )
 
 
 def _held_up_us(members: list[_Member]) -> int:
@@ -203,12 +214,14 @@ def _explain(starved: _Starved, cause: str | None, workers: list[int], where: Fr
     takes = f"{words.duration(per_batch_us)} a batch"
     mostly = words.at(where, ", mostly at ")
     if cause == "no-workers":
+        crowded = free is not None and free < _FREE_CORE
+        helps = " if loading mostly waits. No core is free, so if it computes, preprocess once" if crowded else cores
         return (
             "With num_workers=0 the rank loads its own data"
             f"{f', which holds it up for {takes}' if tally.batches else ''}{mostly}.",
-            f"Set num_workers={enough} on the DataLoader{made}, which would keep up{cores}."
+            f"Set num_workers={enough} on the DataLoader{made}, which would keep up{helps}."
             if tally.batches
-            else f"Give the DataLoader some workers, with num_workers{cores}.",
+            else f"Give the DataLoader some workers, with num_workers{helps}.",
         )
     if cause == "worker-restart":
         each = words.duration(starved.total("restart_us") / starved.total("restarts"))

@@ -14,7 +14,7 @@ from .periods import Period, periods
 from .snapshot import STALE_US, Snapshot, take_snapshot
 from .state import Incident, Leg, NodeState, RankState, State
 from .syncs import Syncs
-from .tally import Tally, copy_of
+from .tally import Tally, copy_of, share_of_waits
 
 INCIDENTS_KEPT = 2000  # the latest; a recording has them all
 _BEAT_US = 1_000_000
@@ -171,12 +171,12 @@ class Model:
         self._periods = periods(state, self._ended_well())
         for number, parts in self._periods[0].parts.items():
             history.extend(state.ranks[number], parts)
-        # A cost is held until it has clearly fallen, so that no finding flickers at a threshold.
+        for number, tally in self._periods[0].tallies.items():
+            for key in tally.loaders if len(tally.loaders) > 1 else ():
+                loader = spans.loader_of(state.ranks[number], key)
+                loader.held_share = _hold(share_of_waits(tally, key), loader.held_share)
         state.held = [
-            [
-                round(held if _BACKLASH * held < cost < held else cost, 4)
-                for cost, held in zip(period.costs, helds, strict=True)
-            ]
+            list(map(_hold, period.costs, helds))
             for period, helds in zip(self._periods, state.held or [each.costs for each in self._periods], strict=True)
         ]
 
@@ -204,3 +204,8 @@ class Model:
     def _report(self, incident: Incident) -> None:
         self.state.incidents += 1
         self.incidents.append(incident)
+
+
+def _hold(share: float, held: float) -> float:
+    """A share is held until it has clearly fallen, so that no finding flickers at a threshold."""
+    return round(held if _BACKLASH * held < share < held else share, 4)

@@ -73,6 +73,7 @@ class LoaderState(Struct, omit_defaults=True):
     slow: list[SlowFetch] = []
     mount: str | None = None
     started: bool = False  # it has given a batch
+    held_share: float = 0  # of the rank's waits for data, held as costs are
 
 
 class RankState(Struct, omit_defaults=True):

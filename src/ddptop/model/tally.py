@@ -109,6 +109,10 @@ def copy_of(tally: Tally) -> Tally:
     )
 
 
+def share_of_waits(tally: Tally, loader: int) -> float:
+    return tally.loaders[loader].wait_us / (sum(each.wait_us for each in tally.loaders.values()) or 1)
+
+
 def bucket_of(us: int) -> int:
     return round(math.log2(max(1, us)) * _BUCKETS_PER_DOUBLING)
 
