@@ -15,7 +15,7 @@ demo: .venv/ready
 	$(BIN)/ddptop demo
 
 test: .venv/ready
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(BIN)/pytest --numprocesses 3 --dist loadfile
 
 lint: .venv/ready
 	$(BIN)/ruff check .

@@ -71,7 +71,7 @@ def be_rank(rank):
     dist.init_process_group("gloo", f"file://{os.getcwd()}/store", rank=rank, world_size=2)
     steps, watched = train(rank)
     _, again = train(rank, steps)
-    print(f"rank {rank}: {'same' if all(map(torch.equal, watched, again)) else 'other'} weights", flush=True)
+    print(f"rank {rank}: {'same' if all(map(torch.equal, watched, again)) else 'other'} weights\n", end="", flush=True)
     dist.destroy_process_group()
 
 
