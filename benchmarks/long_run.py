@@ -16,6 +16,7 @@ from generated_job import GeneratedNode
 from jobs import DDPTOP
 from terminal import Terminal
 
+from ddptop.cli.screen import tune_interpreter
 from ddptop.model.model import Model
 from ddptop.present import overview, rank_rows
 from ddptop.recording.writer import Writer
@@ -41,6 +42,7 @@ def generate(folder: Path, seconds: int) -> None:
 
 def seeks_ms(folder: Path, places: list[str]) -> list[float]:
     """From the request to the Overview's lines."""
+    tune_interpreter()
     timeline, times_ms = Timeline(archive=open_recording(folder)), []
     for place in places:
         began = time.perf_counter()

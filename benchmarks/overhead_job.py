@@ -52,9 +52,10 @@ def pin() -> None:
 
 
 def resident_mb(own: np.ndarray) -> float:
-    """Less the job's own table of times, so that runs of any length compare."""
-    lines = Path("/proc/self/smaps_rollup").read_text().splitlines()
-    return (next(int(line.split()[1]) for line in lines if line.startswith("Rss:")) * 1024 - own.nbytes) / 1e6
+    """Less files' pages, which the kernel drops at will, and the job's own table of times."""
+    lines = Path("/proc/self/status").read_text().splitlines()
+    sizes_kb = [int(line.split()[1]) for line in lines if line.startswith(("RssAnon:", "RssShmem:"))]
+    return (1024 * sum(sizes_kb) - own.nbytes) / 1e6
 
 
 def main() -> None:

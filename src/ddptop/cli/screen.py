@@ -17,10 +17,14 @@ from .terminal import wants_ascii
 def show(timeline: Timeline, done: Callable[[], bool] = lambda: False) -> None:
     from ..tui.app import Viewer
 
-    # At 1,000 ranks, keys would wait behind the model's thread and behind collections of its short-lived objects.
+    tune_interpreter()
+    Viewer(timeline, wants_ascii(), done).run()
+
+
+def tune_interpreter() -> None:
+    """Keys would otherwise wait behind the model's thread, and behind collections of its short-lived objects."""
     sys.setswitchinterval(0.001)
     gc.set_threshold(200_000)
-    Viewer(timeline, wants_ascii(), done).run()
 
 
 def print_frame(timeline: Timeline) -> None:

@@ -40,7 +40,8 @@ def check(snapshot: Snapshot) -> Iterator[Finding]:
     culprits = [each.rank for each in verdict.culprits]
     victims = [each for each in waiters if each.rank not in culprits]
     left_s = slowdown.time_left(snapshot, [(each.waiting.group, each.for_us) for each in waiters if each.waiting])
-    lead = f"Hung for {words.duration(still.for_us)}{' before it ended' if snapshot.ended else ''}."
+    least = "at least " if snapshot.job.source == "outside" else ""  # it may have begun before anyone watched
+    lead = f"Hung for {least}{words.duration(still.for_us)}{' before it ended' if snapshot.ended else ''}."
     chain = ""
     if victims and verdict.cause not in (None, "mismatched-collective", "transport"):
         calls = {words.collective(each.waiting) for each in victims if each.waiting}

@@ -31,6 +31,7 @@ class Track:
         self._parsed: dict[str, Name | None] = {}
         self._stale = True
         self._by_kind: dict[str, list[Name]] = {}  # live segments are among the ticks
+        self._closed_incidents: dict[Name, list[tuple[int, bytes]]] = {}  # only the newest file can grow
         # Of the latest tick chunk read: its segment, start and last_us. Following need not scan to it again.
         self._bookmark: tuple[Name, int, int] | None = None
 
@@ -96,11 +97,13 @@ class Track:
     def incidents(self) -> list[tuple[int, bytes]]:
         while True:
             with contextlib.suppress(_Moved):
-                return [
-                    (chunk.last_us, chunk.payload)
-                    for name in self._named(layout.INCIDENTS)
-                    for _, chunk in self._chunks(name, segment.INCIDENTS)
-                ]
+                names = self._named(layout.INCIDENTS)
+                found = {name: self._closed_incidents.get(name) or self._incidents_in(name) for name in names}
+                self._closed_incidents = {name: found[name] for name in names[:-1]}
+                return [each for sets in found.values() for each in sets]
+
+    def _incidents_in(self, name: Name) -> list[tuple[int, bytes]]:
+        return [(chunk.last_us, chunk.payload) for _, chunk in self._chunks(name, segment.INCIDENTS)]
 
     def _named(self, kind: str) -> list[Name]:
         if self._stale:

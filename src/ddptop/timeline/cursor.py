@@ -11,6 +11,7 @@ from ..wire.samples import Tick
 from .archive import FOREVER_US, Archive, Feed, PlainFeed
 
 _NEAR_US = 15_000_000  # playing this far is quicker than starting from a summary
+_GUESSES = 6
 _GROWTH_S = 2.5  # a writer adds a tick each second
 _SKEW_US = 3_600_000_000  # a recording that seems older than this is old, whatever the clocks
 
@@ -55,12 +56,17 @@ class Cursor:
     def seek_step(self, step: int) -> None:
         """Stand on the first tick at which the job had made this many steps."""
         low_us, high_us = self.archive.bounds() or (0, 0)
+        known = (self.at_us, _steps(self.model))
+        first_us, guesses = low_us, _GUESSES
         while high_us - low_us > _NEAR_US:
             middle_us = (low_us + high_us) // 2
-            if _steps(self.archive.feed_before(middle_us, with_incidents=False).model) < step:
-                low_us = middle_us
-            else:
-                high_us = middle_us
+            if guesses and known[1]:  # most jobs keep a steady pace, which finds the place in a few looks
+                guesses -= 1
+                likely_us = first_us + (known[0] - first_us) * step // known[1]
+                middle_us = min(max(likely_us, low_us + _NEAR_US), high_us - _NEAR_US)
+            model = self.archive.feed_before(middle_us, with_incidents=False).model
+            known = (model.state.at_us, _steps(model))
+            low_us, high_us = (middle_us, high_us) if known[1] < step else (low_us, middle_us)
         self._stand(self.archive.feed_before(low_us))
         while (not self.at_us or _steps(self.model) < step) and self.step():
             pass
