@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Iterable
+from functools import partial
 from operator import itemgetter
 
 from ..wire import codes
@@ -34,6 +35,7 @@ class Model:
         self.state = state
         self.incidents = deque(past, maxlen=INCIDENTS_KEPT)
         self._groups = Groups()
+        self._report = partial(_keep, state, self.incidents)  # a method would make a cycle, and each seek drops a model
         self._syncs = Syncs(state, self._groups, self._report)
         self._periods: tuple[Period, Period] | None = None
         for rank in state.ranks.values():
@@ -201,9 +203,10 @@ class Model:
     def _ended_well(self) -> bool:
         return all(node.end and node.end.exit_code == 0 for node in self.state.nodes.values())
 
-    def _report(self, incident: Incident) -> None:
-        self.state.incidents += 1
-        self.incidents.append(incident)
+
+def _keep(state: State, kept: deque[Incident], incident: Incident) -> None:
+    state.incidents += 1
+    kept.append(incident)
 
 
 def _hold(share: float, held: float) -> float:
