@@ -48,6 +48,11 @@ def hang_of(box, pid):
     return found["cause"], found["ranks"], found["workers"], found["where"] and found["where"]["line"]
 
 
+def children_of(pid):
+    """In the order in which they started."""
+    return [each.pid for each in sorted(psutil.Process(pid).children(), key=lambda p: (p.create_time(), p.pid))]
+
+
 def moves(box, pid):
     return box.report_when(lambda report: report["job"]["state"] == "running", pid, "the job to move")
 
@@ -64,7 +69,7 @@ def test_a_healthy_job_shows_ranks_workers_and_an_estimate(box, pid):
     for number, rank in enumerate(report["ranks"]):
         assert (rank["rank"], rank["clock"], rank["steps"]) == (number, "estimate", None)
         assert psutil.Process(rank["pid"]).environ()["RANK"] == str(number)
-        assert {psutil.Process(each["pid"]).ppid() for each in rank["workers"]} == {rank["pid"]}
+        assert [each["pid"] for each in rank["workers"]] == children_of(rank["pid"])
         assert rank["seconds"]["compute"] > rank["seconds"]["total"] / 2
     assert "estimated from outside" in box.ddptop("attach", pid, "--once").stdout
 
@@ -144,6 +149,20 @@ def test_spawned_ranks_and_tasks_with_no_launcher_each_make_one_job(sandbox):
     report = sandbox.report("4711")
     assert [(rank["rank"], rank["pid"]) for rank in report["ranks"]] == [(2, tasks[1].pid), (3, tasks[0].pid)]
     assert (report["job"]["world_size"], faults_of(report)) == (4, [])
+
+
+def test_the_workers_of_two_loaders_are_told_apart(sandbox):
+    script = (
+        "import time, torch; "
+        "held = [iter(torch.utils.data.DataLoader(range(99), num_workers=n, multiprocessing_context='fork')) "
+        "for n in (2, 3)]; print('ready', flush=True); time.sleep(600)"
+    )
+    job = sandbox.spawn(python("-c", script))
+    until(lambda: "ready" in sandbox.read("job.out"), "the workers")
+    report = sandbox.report_when(lambda report: sum(len(rank["workers"]) for rank in report["ranks"]) == 5, job.pid)
+    workers = report["ranks"][0]["workers"]
+    assert [(each["loader"], each["id"]) for each in workers] == [(0, 0), (0, 1), (1, 0), (1, 1), (1, 2)]
+    assert [each["pid"] for each in workers] == children_of(job.pid)
 
 
 def test_a_job_that_a_notebook_starts_is_one_of_its_own(sandbox):

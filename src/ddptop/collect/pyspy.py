@@ -80,12 +80,11 @@ def dump(pid: int) -> list[RawFrame]:
 
 
 def whole_numbers(pid: int, function: str, names: Sequence[str]) -> list[int] | None:
-    """These variables of the innermost call of a function. No other leaves this function."""
+    """These variables of the innermost call of a function, and no other. py-spy spells out none above 60 bits."""
     for thread in _decode(_run(["dump", "--json", "--locals"], pid, _LIMIT_S), list[_Thread]):
         for frame in thread.frames:
             if frame.name == function:
                 values = {each.name: each.repr or "" for each in frame.locals or ()}
-                # py-spy does not spell out an integer beyond 64 bits, and a seed is within them.
                 found = [int(values[name]) for name in names if values.get(name, "").isdecimal()]
                 return found if len(found) == len(names) else None
     return None

@@ -5,8 +5,9 @@ from __future__ import annotations
 import contextlib
 import itertools
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import Future
+from typing import NamedTuple
 
 from ...wire import codes, ring
 from ...wire.samples import LoaderTick, WorkerRow
@@ -19,10 +20,15 @@ _MAX_DUMPS = 8  # a second, of one rank's workers
 _FRESH_NS = 3_000_000_000
 
 
+class _Identity(NamedTuple):
+    worker_id: int
+    num_workers: int
+
+
 class Worker(Process):
     def __init__(self, pid: int, folder: str) -> None:
         super().__init__(pid, folder, ring.WORKER)
-        self.identity: Future[tuple[int, int] | None] = in_thread(lambda: _identify(pid))
+        self.identity: Future[_Identity | None] = in_thread(lambda: _identify(pid))
         self.stack: list[RawFrame] = []
         self.seen_ns = 0  # when that stack was taken
         self.since_ns = 0  # when it was first seen in this state
@@ -56,8 +62,8 @@ class Worker(Process):
 
 
 class Loader:
-    def __init__(self, seed: int | None) -> None:
-        self.seed = seed  # which the workers of one iterator share
+    def __init__(self) -> None:
+        self.num_workers: int | None = None  # as its workers were told
         self.workers: dict[int, Worker] = {}
 
     @property
@@ -93,16 +99,17 @@ class Crew:
         return max(self.loaders, key=activity, default=0)
 
     def update(self, pids: Sequence[int]) -> None:
+        """`pids` are in the order in which they started."""
         self._workers = {pid: self._workers.get(pid) or Worker(pid, self._folder) for pid in pids}
         for loader in self.loaders.values():
             loader.workers = {number: each for number, each in loader.workers.items() if each.pid in self._workers}
 
     def poll(self) -> None:
-        seated = {worker.pid for loader in self.loaders.values() for worker in loader.workers.values()}
         for worker in self._workers.values():
             worker.poll()
-            if worker.pid not in seated and worker.identity.done():
-                self._seat(worker)
+        seated = sum(len(loader.workers) for loader in self.loaders.values())
+        if seated < len(self._workers) and all(worker.identity.done() for worker in self._workers.values()):
+            self._seat()
 
     def look(self) -> None:
         for worker in sorted(self._workers.values(), key=lambda worker: worker.seen_ns)[:_MAX_DUMPS]:
@@ -116,24 +123,36 @@ class Crew:
             for number, loader in self.loaders.items()
         ]
 
-    def _seat(self, worker: Worker) -> None:
-        seed, number = worker.identity.result() or (None, None)
-        loaders = self.loaders.values()
-        loader = next((each for each in loaders if each.workers and each.seed == seed), None)
-        loader = loader or next((each for each in loaders if not each.workers), None)
-        loader = loader or self.loaders.setdefault(len(self.loaders), Loader(seed))
-        loader.seed = seed
-        if number is None or number in loader.workers:
-            number = next(each for each in itertools.count() if each not in loader.workers)
-        loader.workers[number] = worker
+    def _seat(self) -> None:
+        """A loader keeps its number while any of its workers lives. After that, the next new one takes it."""
+        numbers = {worker: number for number, loader in self.loaders.items() for worker in loader.workers.values()}
+        seated: dict[int, Loader] = {}
+        for loader in _loaders_of(self._workers.values()):
+            own = [numbers[worker] for worker in loader.workers.values() if worker in numbers]
+            free = (number for number in itertools.count() if number not in numbers.values())
+            seated[next(number for number in itertools.chain(own, free) if number not in seated)] = loader
+        for loader in self.loaders.values():
+            loader.workers = {}
+        self.loaders = dict(sorted({**self.loaders, **seated}.items()))
 
 
-def _identify(pid: int) -> tuple[int, int] | None:
-    """Its iterator's seed and its id. A spawned worker may take seconds to reach its loop."""
-    for _ in range(4):
+def _loaders_of(workers: Iterable[Worker]) -> list[Loader]:
+    """An iterator starts its workers one after another, by id. So their order tells where py-spy cannot."""
+    loaders: list[Loader] = []
+    before, size = -1, None
+    for worker in workers:
+        number, size = worker.identity.result() or ((0, None) if before + 1 == size else (before + 1, size))
+        if not loaders or number <= before or loaders[-1].num_workers not in (None, size):
+            loaders.append(Loader())
+        loaders[-1].num_workers, loaders[-1].workers[number], before = size, worker, number
+    return loaders
+
+
+def _identify(pid: int) -> _Identity | None:
+    for _ in range(4):  # a read of a process that is running can be torn
         try:
-            if numbers := pyspy.whole_numbers(pid, "_worker_loop", ("base_seed", "worker_id")):
-                return numbers[0], numbers[1]
+            if numbers := pyspy.whole_numbers(pid, "_worker_loop", _Identity._fields):
+                return _Identity(*numbers)
         except pyspy.SpyUnavailable:
             break
         except pyspy.SpyFailed:
