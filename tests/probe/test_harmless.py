@@ -5,6 +5,8 @@ from pathlib import Path
 
 from harness import python, until
 
+from ddptop.wire.ring import TOTALS_NS
+
 HERE = Path(__file__).parent
 
 
@@ -74,7 +76,7 @@ def test_a_damaged_ring_is_refused(sandbox):
     run = sandbox.start(python("-c", script))
     sandbox.report_when(lambda report: report["ranks"] and report["ranks"][0]["steps"])
     with open(next(sandbox.runtime.glob("*/*.rank")), "r+b") as ring:
-        ring.seek(704 + 11 * 8)  # the totals, which now run backwards
+        ring.seek(704 + 8 * TOTALS_NS)  # the totals, which now run backwards
         ring.write((-(10**15)).to_bytes(8, "little", signed=True))
     sandbox.report_when(lambda report: any("its ring is damaged" in notice for notice in report["notices"]))
     (sandbox.folder / "finish").touch()

@@ -19,7 +19,7 @@ from .process import RankProcess
 from .workers import Loader, QueueRow
 
 T = TypeVar("T")
-_TOTALS = slice(11, 11 + codes.PHASES)  # of a record
+_TOTALS = slice(-1 - codes.PHASES, -1)  # of a record or a slot
 
 
 @dataclass
@@ -72,8 +72,8 @@ class ProbedRank(RankProcess):
         self._allocator_mb: list[tuple[int, int]] = []
         self._step_us = 0
         self._recent_steps_us: deque[int] = deque(maxlen=16)
-        self._last = self.ring.bookmark if self.ring else (0,) * (12 + codes.PHASES)
-        self.steps, self.batches = self._last[1:3]  # as far as an earlier collector got
+        self._last = self.ring.bookmark if self.ring else (0,) * (ring.LAST_STAMP - ring.STEPS)
+        self.steps, self.batches = self._last[:2]  # as far as an earlier collector got
 
     @property
     def loaders(self) -> dict[int, Loader]:
@@ -87,7 +87,7 @@ class ProbedRank(RankProcess):
     @property
     def since_ns(self) -> int | None:
         """When the phase in progress began, on the monotonic clock."""
-        return None if self._slot is None else self._slot[1]
+        return None if self._slot is None else self._slot[0]
 
     def is_still(self, since_ns: int) -> bool:
         """Whether the phase that began then is in progress at this instant. Any thread may ask."""
@@ -95,7 +95,7 @@ class ProbedRank(RankProcess):
             slot = reader.slot() if (reader := self.ring) else None
         except (OSError, ring.DamagedRing):
             return False
-        return slot is not None and slot[1] == since_ns
+        return slot is not None and slot[0] == since_ns
 
     def poll(self) -> None:
         """Read the ring. Raises DamagedRing."""
@@ -109,18 +109,19 @@ class ProbedRank(RankProcess):
             loader.open_rings()
         self._slot = self.ring.slot() or self._slot
         if self._slot is not None:
-            if not 0 <= self._slot[2] < codes.PHASES:
+            if not 0 <= self._slot[1] < codes.PHASES:
                 raise ring.DamagedRing("no such phase")
-            for record in self.ring.take(self._slot[0]):
+            for record in self.ring.take(self._slot):
                 self._take_record(record)
 
     def now(self) -> Now | None:
         if self._slot is None or self.gone:
             return None
-        _, since_ns, phase, loader, worker, group, seq, op, nbytes, through_ns, *totals = self._slot
+        since_ns, phase, began_ns = self._slot[:3]
+        group, seq, op, nbytes, loader, worker = self._slot[ring.GROUP - 1 : ring.WORKER_ID]
         for_us = max(0, time.monotonic_ns() - since_ns) // 1000
         # Before the first batch or forward there are no totals, which the empty tuple says.
-        open_us = (_durations(totals, self._last[_TOTALS]) or (0,)) if through_ns else ()
+        open_us = (_durations(self._slot[_TOTALS], self._last[_TOTALS]) or (0,)) if began_ns else ()
         return Now(phase, for_us, open_us, _sync(group, seq, op, nbytes), loader, worker)
 
     def tick(self, number: int, detailed: bool) -> RankTick:
@@ -153,15 +154,16 @@ class ProbedRank(RankProcess):
 
     def _take_record(self, record: tuple[int, ...]) -> None:
         last, self._last = self._last, record
-        number, self.steps, self.batches, flags, group, seq, op, nbytes, loader, worker, items = record[:11]
+        self.steps, self.batches, flags, synced, items, group, seq, op, nbytes, loader, worker = record[: _TOTALS.start]
         us = _durations(record[_TOTALS], last[_TOTALS])
-        steps, batches = max(0, self.steps - last[1]), max(0, self.batches - last[2])
-        if number != last[0] + 1:
+        steps, batches = max(0, self.steps - last[0]), max(0, self.batches - last[1])
+        if record[-1] != last[-1] + 1:
             self._spans.append(Span(us, steps, batches, flags=flags | codes.MERGED))
             return
         if not any(us[codes.DATA : codes.EPOCH_START + 1]) and not items:
             loader = worker = -1
-        self._spans.append(Span(us, steps, batches, _sync(group, seq, op, nbytes), loader, worker, items, flags))
+        sync = _sync(group, seq, op, nbytes) if synced else None
+        self._spans.append(Span(us, steps, batches, sync, loader, worker, items, flags))
         self._step_us += sum(us)
         if steps or (batches and not self.steps):
             self._recent_steps_us.append(self._step_us)

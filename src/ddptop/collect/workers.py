@@ -28,8 +28,8 @@ class Worker(Process):
             slot = self.ring.slot() if self.open_ring() and self.ring else None
             if slot is None or self.ring is None:
                 return []
-            written, self.since_ns, self.state = slot
-            return self.ring.take(written)
+            self.since_ns, self.state, _ = slot
+            return self.ring.take(slot)
         except ring.DamagedRing:
             self.state = codes.UNKNOWN
             return []
@@ -97,7 +97,8 @@ class Loader:
 
     def _drain(self, number: int, worker: Worker) -> None:
         tick = self._tick
-        for serial, wall_ns, cpu_ns, delay_ns, count, *indices in worker.fetches():
+        for fetch in worker.fetches():
+            wall_ns, cpu_ns, delay_ns, count = fetch[:4]
             wall_us = max(1, wall_ns // 1000)
             usual_us = (
                 sorted(self._recent_us)[len(self._recent_us) // 3]
@@ -105,8 +106,8 @@ class Loader:
                 else wall_us
             )
             if wall_us > _SLOW_FACTOR * usual_us and len(tick.slow) < 4:
-                tick.slow.append(SlowFetch(number, wall_us // 1000, tuple(indices[:count])))
-            elif serial == 1:
+                tick.slow.append(SlowFetch(number, wall_us // 1000, fetch[4:-1][:count]))
+            elif fetch[-1] == 1:
                 continue  # a new worker's first fetch pays for its imports and page faults
             self._recent_us.append(wall_us)
             tick.fetch_us.append(round(wall_us, 2 - len(str(wall_us))))

@@ -15,19 +15,17 @@ _PIECE_BYTES = 16384
 _MAX_LEAVES = 2048
 
 
-def first_tensor_size(batch: Any) -> int:
-    for _ in range(4):
-        kind = type(batch)
-        if (kind is list or kind is tuple) and batch:
-            batch = batch[0]
-        elif kind is torch.Tensor:
-            size: int = batch.numel()
-            return size
-        elif isinstance(batch, (dict, UserDict)):
-            batch = next(iter(dict.values(batch if isinstance(batch, dict) else batch.data)), None)
-        else:
-            break
-    return 0
+def first_tensor_size(batch: Any, depth: int = 2) -> int:
+    kind = type(batch)
+    first: Any
+    if kind is list or kind is tuple:
+        first = batch[0] if batch else None
+    elif isinstance(batch, (dict, UserDict)):
+        first = next(iter(dict.values(batch if isinstance(batch, dict) else batch.data)), None)
+    else:
+        first, depth = batch, 0
+    size: int = first.numel() if type(first) is torch.Tensor else depth and first_tensor_size(first, depth - 1)
+    return size
 
 
 def fingerprint(batch: Any) -> str | None:

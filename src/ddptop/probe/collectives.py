@@ -12,8 +12,9 @@ import torch
 from ..wire.codes import BACKWARD, BLOCKED, COMPUTE_PHASES, FORWARD, HOST, OPS
 from . import groups, private, side_streams
 from .guard import RAISED, wrap
+from .ledger import NO_SYNC, SyncFields
 from .private import Target
-from .rank import NO_SYNC, SyncFields, rank
+from .rank import rank
 
 Args = tuple[Any, ...]
 
@@ -53,7 +54,7 @@ def enter(sync: SyncFields) -> int:
 
 
 def leave(phase: int, result: object) -> None:
-    rank.switch(phase, NO_SYNC if result is RAISED else rank.sync)
+    rank.end_span(phase, result is not RAISED)
 
 
 def _enter_launch(op: int, args: Args, kwargs: object) -> tuple[int, Any, groups.Group, int] | None:

@@ -12,13 +12,14 @@ from typing import Any
 from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from ..wire.codes import BACKWARD, COMPILE, COMPUTE_PHASES, FORWARD, GC, HOST, OPTIMIZER
+from ..wire.codes import BACKWARD, BLOCKED, COMPILE, COMPUTE_PHASES, FORWARD, GC, HOST, OPTIMIZER
 from . import devices, private
 from .ddp import Marker
 from .guard import Guard, guarded, wrap
 from .imports import after_import
-from .private import Target
-from .rank import NO_SYNC, Rank, rank
+from .ledger import SWITCHING
+from .modules import wrap_modules
+from .rank import rank
 
 Args = tuple[Any, ...]
 Token = tuple[int, int]  # the phase to go back to, and the model's id
@@ -49,7 +50,7 @@ _state = _State()
 
 def install() -> None:
     rank.resets.append(_state.reset)
-    wrap("timing forward", Target("torch.nn", "Module.__call__"), _enter_module, _leave_forward)
+    wrap_modules(Guard("timing forward"), _BEFORE_FORWARD, _enter_forward, _leave_forward)
     wrap("timing backward", private.RUN_BACKWARD, _enter_backward, _leave_backward)
     optimizer = Guard("timing the optimizer and counting steps")
     register_optimizer_step_pre_hook(guarded(optimizer, _enter_optimizer))
@@ -85,7 +86,7 @@ def _hook_compiled_functions() -> None:
 
 def _enter_compiled(model: int) -> None:
     if get_ident() == rank.thread:
-        _state.compiled_calls.append(_enter_forward(model, None) if rank.phase in _BEFORE_FORWARD else None)
+        _state.compiled_calls.append(_enter_forward(model, None))
 
 
 def _leave_compiled() -> None:
@@ -93,22 +94,18 @@ def _leave_compiled() -> None:
         _leave_forward(token, None)
 
 
-def _enter_module(args: Args, kwargs: object) -> Token | None:
-    """Only the outermost call counts. An optimizer's closure may hold one."""
-    if rank.phase not in _BEFORE_FORWARD or get_ident() != rank.thread:
-        return None
-    return _enter_forward(id(args[0]), args[0])
-
-
 def _enter_forward(model: int, module: Any) -> Token | None:
+    """Only the outermost call counts. An optimizer's closure may hold one."""
     phase = rank.phase
-    if not rank.started and not rank.start():
+    if phase not in _BEFORE_FORWARD or get_ident() != rank.thread:
         return None
+    if not _state.met_module:
+        if not rank.started and not rank.start():
+            return None
+        _meet_model(model, module)
     if rank.between_steps is not None and phase == HOST:
         rank.between_steps()
-    if not _state.met_module:
-        _meet_model(model, module)
-    if module is not None:
+    if private.cuda_is_up() and module is not None:
         devices.observe_model(module)
     rank.switch(FORWARD)
     return phase, model
@@ -129,7 +126,7 @@ def _leave_forward(token: Token, result: Any) -> None:
         rank.switch(phase)
     else:  # with neither a loader nor an optimizer, each call of the model is a batch
         rank.batches += 1
-        rank.switch(phase, NO_SYNC)
+        rank.end_span(phase)
 
 
 def _holds_loss(result: object) -> bool:
@@ -149,7 +146,8 @@ def _enter_backward(args: Args, kwargs: dict[str, Any]) -> tuple[int, Marker | N
         return None
     if (get_ident() != rank.thread or not rank.started) and not _becomes_training_thread():
         return None
-    devices.observe_loss(args[0])
+    if private.cuda_is_up():
+        devices.observe_loss(args[0])
     rank.backwards += 1
     if not _state.has_loss:
         rank.phase = FORWARD  # what led up to this was the loss, though no module computed it
@@ -160,7 +158,12 @@ def _enter_backward(args: Args, kwargs: dict[str, Any]) -> tuple[int, Marker | N
 
 def _leave_backward(token: tuple[int, Marker | None], result: object) -> None:
     phase, marker = token
-    rank.switch(phase, marker.finish() if marker else None)
+    if marker is not None:
+        marker.watching = False
+    if rank.phase == BLOCKED:
+        rank.end_span(phase, True)
+    else:
+        rank.switch(phase)
 
 
 def _becomes_training_thread() -> bool:
@@ -195,9 +198,9 @@ def _leave_optimizer(optimizer: object, args: object, kwargs: object) -> None:
         _state.first_optimizer, _state.batches_at_step = id(optimizer), rank.batches
         rank.steps += 1
     if rank.phase == OPTIMIZER:
-        rank.switch(_state.before_optimizer, NO_SYNC)
+        rank.end_span(_state.before_optimizer)
     elif is_new:  # one optimizer for each parameter, run from within backward
-        rank.switch(rank.phase, NO_SYNC)
+        rank.end_span(rank.phase)
 
 
 def _on_gc(event: str, info: dict[str, int]) -> None:
@@ -210,7 +213,7 @@ def _on_gc(event: str, info: dict[str, int]) -> None:
 
 def _is_switching() -> bool:
     """A collection can begin anywhere, even in the middle of a change of phase."""
-    return any(frame.f_code is Rank.switch.__code__ for frame, _ in traceback.walk_stack(sys._getframe()))
+    return any(frame.f_code in SWITCHING for frame, _ in traceback.walk_stack(sys._getframe()))
 
 
 def _interrupt(phase: int) -> None:

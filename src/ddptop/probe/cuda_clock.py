@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from ..wire.codes import HOST
-from .clock import Close, Ledger
+from .ledger import Close, Ledger
 
 MAX_PENDING = 4096
 _READ_AT_PENDING = 32

@@ -10,10 +10,10 @@ from collections.abc import Callable
 from threading import get_ident
 from typing import Any
 
-from ..wire.codes import BACKWARD, BLOCKED, OPS
+from ..wire.codes import BACKWARD, OPS
 from . import collectives, groups, private
-from .guard import Guard, guarded, wrap
-from .rank import SyncFields, rank
+from .guard import Guard, Passing, guarded, wrap
+from .rank import rank
 
 Args = tuple[Any, ...]
 
@@ -30,20 +30,20 @@ class Marker:
     latest: Marker | None = None  # of the module that ran forward last
 
     def __init__(self, ddp: Any) -> None:
-        self.ddp = weakref.ref(ddp)
+        self.ddp = weakref.ref(ddp, self.let_go)
         self.group = groups.known(ddp.process_group)
         self.nbytes = sum(p.numel() * p.element_size() for p in ddp.parameters() if p.requires_grad)
         self.collectives = 0  # in the last backward that had any
         self.rebuilding = True
-        self._watching = False
-        self._seq_before = 0
-        self._sync: SyncFields | None = None
+        self.watching = False  # the hook stays on a graph that is retained
+        self._count = private.collective_counter(ddp.process_group)
+        self._count_before = 0
         self._hook_root = _at_end_of_backward(self._computed)
         self._hook_nested_root = _at_end_of_backward(self._computed_nested)
 
-    def seq(self) -> int:
-        ddp = self.ddp()
-        return self._seq_before if ddp is None else private.sequence_number(ddp.process_group) - self.group.skew
+    def let_go(self, ddp: object = None) -> None:
+        """A reference of ours would keep a destroyed group's threads and communicators alive."""
+        self._count = lambda: self._count_before
 
     def watch(self, loss: Any) -> Marker | None:
         root = getattr(loss, "grad_fn", None)
@@ -51,7 +51,7 @@ class Marker:
             return None
         try:
             self._hook_root(root)
-            self._seq_before, self._sync, self._watching = self.seq(), None, True
+            self._count_before, self.watching = self._count(), True
         except AttributeError as error:  # a private API is gone, which need not end the timing of backward
             _gradient_wait.fail(error)
             _forget()
@@ -60,39 +60,42 @@ class Marker:
         return self
 
     def watch_nested(self, output: Any) -> None:
-        if self._watching and (root := getattr(output, "grad_fn", None)) is not None:
+        if self.watching and (root := getattr(output, "grad_fn", None)) is not None:
             self._hook_nested_root(root)
-
-    def finish(self) -> SyncFields | None:
-        self._watching = False  # the hook stays on a graph that is retained
-        return self._sync if rank.phase == BLOCKED else None
 
     def reduce_all(self) -> None:
         """Under static_graph, the first backward sends no bucket until it has ended."""
-        if self._watching and rank.phase == BACKWARD:
-            self._sync = (self.group.key, self.seq() + 1, _GRADIENTS, self.nbytes)
-            collectives.enter(self._sync)
+        if self.watching and rank.phase == BACKWARD:
+            collectives.enter((self.group.key, self._count() - self.group.skew + 1, _GRADIENTS, self.nbytes))
 
     def _computed(self) -> None:
-        seq, latest = self.seq(), rank.sync
+        count = self._count()
         # Under no_sync nothing was launched, or only collectives that have been waited for already.
-        if seq > self._seq_before and rank.phase == BACKWARD and self._watching:
-            key = self.group.key
+        if count > self._count_before and rank.phase == BACKWARD and self.watching:
+            seq, key, latest = count - self.group.skew, self.group.key, rank.sync
             if latest[1] != seq or latest[0] != key or collectives.is_in_flight(latest):
-                self.collectives = seq - self._seq_before
-                self._sync = (key, seq, _GRADIENTS, self.nbytes)
-                collectives.enter(self._sync)
+                self.collectives = count - self._count_before
+                collectives.enter((key, seq, _GRADIENTS, self.nbytes))
 
     def _computed_nested(self) -> None:
         """DDP waits at the end of whichever backward makes its last bucket ready, a nested one too."""
-        if self.seq() - self._seq_before == self.collectives and not self.rebuilding:
+        if self._count() - self._count_before == self.collectives and not self.rebuilding:
             self._computed()
 
 
 def _at_end_of_backward(function: Callable[[], None]) -> Callable[[Any], None]:
     """Gives a function that takes the root of a graph."""
-    queue, callback = private.backward_queue(), guarded(_gradient_wait, function)
-    return private.node_hooker(guarded(_gradient_wait, lambda gradient: queue(callback)))
+    queue, is_compiling = private.backward_queue(), private.is_dynamo_compiling
+    callback = guarded(_gradient_wait, function)
+
+    def before_root(gradient: object) -> None:
+        try:
+            if not is_compiling():
+                queue(callback)
+        except RuntimeError as error:
+            _gradient_wait.fail(error)
+
+    return private.node_hooker(before_root)
 
 
 _markers: weakref.WeakKeyDictionary[Any, Marker] = weakref.WeakKeyDictionary()
@@ -101,15 +104,16 @@ _markers: weakref.WeakKeyDictionary[Any, Marker] = weakref.WeakKeyDictionary()
 def install() -> None:
     rank.resets.append(_forget)
     wrap(_gradient_wait, private.DDP_PRE_FORWARD, _before_forward)
+    wrap("following DDP to a new group", private.DDP_NEW_GROUP, lambda args, kwargs: _forget())
     wrap("timing static_graph's first wait", private.DDP_DELAYED_REDUCE, _before_delayed_reduce)
     wrap("timing DDP's buffer broadcast", private.DDP_SYNC_BUFFERS, _enter_buffers, _leave)
-    wrap("timing DDP's set-up", private.DDP_REBUILD_BUCKETS, _enter_rebuild, _leave)
     wrap("timing DDP's set-up", private.DDP_SETUP, lambda args, kwargs: _enter(args[0], _SETUP), _leave)
 
 
 def _forget() -> None:
     Marker.latest = None
-    _markers.clear()
+    while _markers:
+        _markers.popitem()[1].let_go()
 
 
 def _before_forward(args: Args, kwargs: object) -> None:
@@ -125,6 +129,7 @@ def _before_forward(args: Args, kwargs: object) -> None:
         rank.publish()
     Marker.latest = marker
     marker.rebuilding = private.will_rebuild_buckets(ddp)
+    _rebuild_hook.keep(any(each.rebuilding for each in _markers.values()))
 
 
 def _before_delayed_reduce(args: Args, kwargs: object) -> None:
@@ -158,3 +163,6 @@ def _enter_rebuild(args: Args, kwargs: object) -> tuple[int, Any, int] | None:
     marker = Marker.latest
     ddp = marker.ddp() if marker is not None and marker.rebuilding and marker.collectives else None
     return None if ddp is None else _enter(ddp.process_group, _SETUP)
+
+
+_rebuild_hook = Passing("timing DDP's set-up", private.DDP_REBUILD_BUCKETS, _enter_rebuild, _leave)

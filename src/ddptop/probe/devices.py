@@ -67,7 +67,7 @@ def _adopt(tensors: Iterable[Any]) -> None:
 
 
 def _start_cuda_clock() -> None:
-    rank.clock = CudaClock(rank.ledger, _adopted[0], get_ident())
+    rank.clock = CudaClock(rank, _adopted[0], get_ident())
     _name_gpus(rank.clock)
 
 

@@ -10,7 +10,7 @@ from ..wire.codes import FORWARD, HOST
 from .cuda_clock import Capture, CudaClock
 from .guard import RAISED, wrap
 from .private import Target
-from .rank import NO_SYNC, rank
+from .rank import rank
 
 Args = tuple[Any, ...]
 
@@ -57,4 +57,4 @@ def _leave_replay(steps: int, result: object) -> None:
     rank.steps += steps
     if not rank.steps and not rank.facts["loaders"]:
         rank.batches += 1
-    rank.switch(HOST, NO_SYNC)
+    rank.end_span(HOST)

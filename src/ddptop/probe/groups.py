@@ -31,7 +31,7 @@ class Group:
         self._side_key = 0
 
     def seq(self, group: Any) -> int:
-        return private.sequence_number(group) - self.skew
+        return private.collective_counter(group)() - self.skew
 
     def side_key(self) -> int:
         """A group with two backends numbers only the default one's collectives, so we count the rest."""

@@ -30,8 +30,8 @@ def _call_all(functions: list[Callable[[], None]]) -> None:
             function()
 
 
-def _from_signal_handler(error: BaseException) -> bool:
-    """A handler's exception surfaces in whatever code is running, and belongs to the job."""
+def raise_if_theirs(error: BaseException) -> None:
+    """A signal handler's exception surfaces in whatever code is running, and belongs to the job."""
     handlers: list[Any] = [signal.getsignal(number) for number in signal.valid_signals()]
     codes = set()
     for handler in filter(callable, handlers):
@@ -40,9 +40,8 @@ def _from_signal_handler(error: BaseException) -> bool:
     trace = error.__traceback__
     while trace is not None:
         if trace.tb_frame.f_code in codes:
-            return True
+            raise error
         trace = trace.tb_next
-    return False
 
 
 class Guard:
@@ -55,8 +54,7 @@ class Guard:
         self.on = True
 
     def fail(self, error: Exception) -> None:
-        if _from_signal_handler(error):
-            raise error
+        raise_if_theirs(error)
         self.on = False
         _call_all(recoveries)
         report(self.feature, repr(error))
@@ -87,8 +85,7 @@ def wrap(
     """Call `before(args, kwargs)` around a torch function and, unless it gave None, `after(it, result)`."""
     guard = Guard(feature) if isinstance(feature, str) else feature
     try:
-        owner, name = private.resolve(target)
-        original = getattr(owner, name)
+        original = getattr(*private.resolve(target))
     except (AttributeError, KeyError):
         guard.on = False
         report(guard.feature, f"this torch has no {target.path}")
@@ -115,5 +112,30 @@ def wrap(
             except Exception as error:  # noqa: BLE001
                 guard.fail(error)
 
-    private.hide_from_dynamo(ddptop_hook.__code__, and_callees=False)
-    setattr(owner, name, functools.update_wrapper(ddptop_hook, original))
+    put_in_place(target, ddptop_hook, original)
+
+
+def put_in_place(target: private.Target, hook: Callable[..., Any], original: Callable[..., Any]) -> None:
+    private.hide_from_dynamo(hook.__code__, and_callees=False)
+    setattr(*private.resolve(target), functools.update_wrapper(hook, original))
+
+
+class Passing:
+    """A wrapper around a method that runs in every step, but has something to tell in only a few."""
+
+    def __init__(
+        self, feature: str, target: private.Target, before: Callable[..., Any], after: Callable[[Any, Any], None]
+    ) -> None:
+        self._target = target
+        self._wrap = functools.partial(wrap, Guard(feature), target, before, after)
+        self._placed: tuple[Any, Any] | None = None  # the wrapper, and what it replaced
+
+    def keep(self, wanted: bool) -> None:
+        owner, name = private.resolve(self._target)
+        current = vars(owner).get(name)
+        if wanted and self._placed is None:
+            self._wrap()
+            self._placed = vars(owner).get(name), current
+        elif not wanted and self._placed is not None and self._placed[0] is current is not None:
+            setattr(owner, name, self._placed[1])
+            self._placed = None

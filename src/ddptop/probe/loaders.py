@@ -20,7 +20,7 @@ from .batches import fingerprint, first_tensor_size
 from .guard import RAISED, guarded, wrap
 from .imports import after_import
 from .private import Target
-from .rank import NO_SYNC, rank
+from .rank import rank
 
 Args = tuple[Any, ...]
 
@@ -103,7 +103,7 @@ def _iterator_made(args: Args, result: object) -> None:
             _origins[id(loader)].stack = []
         iterator._ddptop_origin = _origins[id(loader)]
         if rank.phase == EPOCH_START and get_ident() == rank.thread:
-            rank.wait_for_data(EPOCH_START, _entry_of(iterator).id, -1)
+            _wait_for_workers(_entry_of(iterator).id)
 
 
 def _entry_of(iterator: Any) -> _Entry:
@@ -131,6 +131,13 @@ def _entry_of(iterator: Any) -> _Entry:
     return entry
 
 
+def _wait_for_workers(loader: int) -> None:
+    """To start, or to end."""
+    _reading[0] = None
+    rank.set_source(loader, -1)
+    rank.switch(EPOCH_START)
+
+
 def _can_wait() -> bool:
     phase = rank.phase
     return (phase == HOST or phase in COMPUTE_PHASES) and get_ident() == rank.thread and (rank.started or rank.start())
@@ -143,12 +150,12 @@ def _enter_iter(args: Args, kwargs: object) -> int | None:
         window.end_before_fork()
     phase = rank.phase
     origin = _origins.get(id(args[0]))
-    rank.wait_for_data(EPOCH_START, origin.entry.id if origin and origin.entry else -1, -1)
+    _wait_for_workers(origin.entry.id if origin and origin.entry else -1)
     return phase
 
 
 def _leave_iter(phase: int, result: object) -> None:
-    rank.switch(phase, NO_SYNC)
+    rank.end_span(phase)
 
 
 def _enter_next(args: Args, kwargs: object) -> tuple[int, _Entry, int] | None:
@@ -160,13 +167,15 @@ def _enter_next(args: Args, kwargs: object) -> tuple[int, _Entry, int] | None:
     entry, position = _reading[0], private.batches_yielded(iterator)
     if not position or entry is None or entry.announced() is not iterator:
         entry = _reading[0] = _entry_of(iterator)
+        rank.set_source(entry.id, -1)
         if not position:
             _begin_pass(entry, iterator)
         if not position or entry.announced() is not iterator:  # a resumed iterator begins in the middle
             entry.announced = weakref.ref(iterator)
             _post_queues()
-    worker = private.owing_worker(iterator.__dict__) if entry.has_workers else -1
-    rank.wait_for_data(DATA if position else EPOCH_START, entry.id, worker)
+    if entry.has_workers:
+        rank.set_source(entry.id, private.owing_worker(iterator.__dict__))
+    rank.switch(DATA if position else EPOCH_START)
     return phase, entry, position
 
 
@@ -175,16 +184,16 @@ def _leave_next(token: tuple[int, _Entry, int], batch: object) -> None:
     if batch is RAISED:
         if sys.exc_info()[0] is StopIteration:
             rank.phase = EPOCH_START  # it shut its workers down
-            rank.wait_for_data(EPOCH_START, entry.id, -1)
+            _wait_for_workers(entry.id)
             entry.facts["last_length"] = position
         else:
             for pid, number in private.signalled_workers(entry.iterator and entry.iterator()):
                 _note_killed(pid, signal.strsignal(number) or str(number))
         _end_fingerprints(entry)
-        rank.switch(phase, NO_SYNC)
+        rank.end_span(phase)
         return
     rank.batches += 1
-    rank.switch(phase, NO_SYNC, first_tensor_size(batch))
+    rank.end_span(phase, False, first_tensor_size(batch))
     if entry.current is not None:
         entry.current["hashes"].append(fingerprint(batch))
         if len(entry.current["hashes"]) >= entry.hashes_wanted:

@@ -9,6 +9,7 @@ import json
 import os
 import sys
 from collections.abc import Callable
+from functools import partial
 from operator import attrgetter, methodcaller
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
@@ -48,6 +49,7 @@ COMPILE_END = Target(DYNAMO_CALLBACKS, "CompilationCallbackHandler.run_end_callb
 COMPILE_CONTEXT = Target(DYNAMO_FRAMES, "OptimizeContext.__init__")
 DDP_SETUP = Target(_DDP, "_verify_param_shape_across_processes")
 DDP_PRE_FORWARD = Target(_DDP, "DistributedDataParallel._pre_forward")
+DDP_NEW_GROUP = Target(_DDP, "DistributedDataParallel._update_process_group")
 DDP_SYNC_BUFFERS = Target(_DDP, "DistributedDataParallel._sync_buffers")
 DDP_REBUILD_BUCKETS = Target("torch.distributed", "Reducer._rebuild_buckets")
 DDP_DELAYED_REDUCE = Target("torch.distributed", "Reducer._delay_all_reduce")
@@ -55,6 +57,7 @@ ITERATOR_INIT = Target(_LOADER, "_BaseDataLoaderIter.__init__")
 ITERATOR_NEXT = Target(_LOADER, "_BaseDataLoaderIter.__next__")
 WORKER_LOOP = Target(f"{_LOADER_PARTS}.worker", "_worker_loop")
 STATEFUL_WORKER_LOOP = Target(STATEFUL_WORKER, "_worker_loop")
+FETCHER_INIT = Target(f"{_LOADER_PARTS}.fetch", "_BaseDatasetFetcher.__init__")
 MAP_FETCH = Target(f"{_LOADER_PARTS}.fetch", "_MapDatasetFetcher.fetch")
 ITERABLE_FETCH = Target(f"{_LOADER_PARTS}.fetch", "_IterableDatasetFetcher.fetch")
 WORKER_CHECK = Target(f"{_LOADER_PARTS}.signal_handling", "_error_if_any_worker_fails")
@@ -83,6 +86,10 @@ GROUP_METHODS = {
 }  # fmt: skip
 
 is_dynamo_compiling: Callable[[], bool] = getattr(torch.compiler, "is_dynamo_compiling", lambda: False)
+# As torch.cuda.is_initialized(), but true in a forked child too, and with no call of Python code.
+cuda_is_up: Callable[[], bool] = partial(vars(torch.cuda).get, "_initialized", True)
+# All that Module.__call__ does is to run the first of these that is set. modules.py does so in its place.
+MODULE_CALLS = ("_compiled_call_impl", "_call_impl")
 
 
 def hide_from_dynamo(code: CodeType, and_callees: bool) -> None:
@@ -132,7 +139,7 @@ def is_in_backward() -> bool:
     return bool(torch._C._current_graph_task_id() != -1)
 
 
-sequence_number: Callable[[Any], int] = methodcaller("_get_sequence_number_for_group")
+collective_counter: Callable[[Any], Callable[[], int]] = attrgetter("_get_sequence_number_for_group")
 
 
 def timeout_s(group: Any) -> float | None:

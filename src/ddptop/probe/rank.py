@@ -1,4 +1,4 @@
-"""This process as a rank: the phase that it is in, its counters and its ring."""
+"""This process as a rank: its ring, its training thread, and the facts that it publishes."""
 
 from __future__ import annotations
 
@@ -8,23 +8,18 @@ import os
 import sys
 import threading
 from collections.abc import Callable
-from time import monotonic_ns
 from typing import Any
 
 import torch
 
 from ..wire import ring
 from ..wire.codes import HOST
-from ..wire.ring import GROUP, LAST_STAMP, LOADER, NBYTES, OP, PHASE, SEQ, SINCE_NS, STAMP, WORKER_ID
 from ..wire.runtime import JOB_VARIABLE
 from . import aide, guard
-from .clock import Clock, HostClock, Ledger, UnstartedClock
-
-SyncFields = tuple[int, int, int, int]  # group, seq, op, nbytes
-NO_SYNC: SyncFields = (0, 0, 0, 0)
+from .ledger import Ledger
 
 
-class Rank:
+class Rank(Ledger):
     """Hooks act only on `thread`, so no lock is needed. It is None where the probe must stay inert."""
 
     def __init__(self) -> None:
@@ -33,18 +28,10 @@ class Rank:
         self.reset(threading.main_thread().ident)
 
     def reset(self, thread: int | None) -> None:
+        self.reset_ledger()
         self.thread = thread
         self.ring: ring.RingWriter | None = None
-        self.clock: Clock = UnstartedClock()
-        self.started = False
-        self.phase = HOST
-        self.steps = 0
-        self.batches = 0
         self.backwards = 0
-        self.flags = 0
-        self.sync = NO_SYNC  # the latest that it entered
-        self.loader = -1
-        self.worker = -1
         self.between_steps: Callable[[], None] | None = None
         self.facts: dict[str, Any] = {"loaders": [], "groups": [], "killed_workers": [], "gpus": []}
         for reset in self.resets:
@@ -69,8 +56,7 @@ class Rank:
         if self.ring is None:
             self.thread = None
             return False
-        self.ledger, self._slot = Ledger(self.ring), self.ring.slot_array()
-        self._slot[LOADER] = self._slot[WORKER_ID] = -1
+        self.open_ledger(self.ring)
         self.facts.update(
             torch=str(torch.__version__),
             problems=guard.problems,
@@ -79,8 +65,6 @@ class Rank:
             world_size=_whole_number("WORLD_SIZE"),
         )
         self.publish()
-        self.switch(HOST)
-        self._slot[STAMP] = self._slot[LAST_STAMP] = 1
         aide.start(self.ring, self.requests, lambda: self.thread)
         return True
 
@@ -88,9 +72,7 @@ class Rank:
         """Begin the breakdown, at the first batch or forward."""
         if not self.open():
             return False
-        self.started = True
-        self.ledger.begin(monotonic_ns())
-        self.clock = HostClock(self.ledger)
+        self.start_ledger()
         self.note_membership()
         return True
 
@@ -107,38 +89,9 @@ class Rank:
 
     def publish(self) -> None:
         if self.ring is not None:
-            self.facts.update(clock=self.clock.name, threads=torch.get_num_threads())
+            self.facts.update(clock=self.clock.name if self.clock else "host", threads=torch.get_num_threads())
             if not self.ring.post(ring.FACTS, self.facts):
                 guard.report("describing new loaders and groups", "there are too many")
-
-    def switch(self, phase: int, sync: SyncFields | None = None, items: int = 0) -> None:
-        """Enter `phase`. Giving `sync`, even NO_SYNC, also ends the span."""
-        ended, slot = self.phase, self._slot
-        slot[SINCE_NS] = now_ns = monotonic_ns()
-        slot[PHASE] = self.phase = phase
-        try:
-            self.clock.mark(
-                ended, now_ns, sync and (self.steps, self.batches, self.flags, *sync, self.loader, self.worker, items)
-            )
-        except RuntimeError as error:
-            self._drop_device_clock(error)
-            self.phase = phase
-
-    def wait_for_data(self, phase: int, loader: int, worker: int) -> None:
-        if loader != self.loader or worker != self.worker:
-            self._slot[LOADER], self._slot[WORKER_ID] = self.loader, self.worker = loader, worker
-        self.switch(phase)
-
-    def set_sync(self, sync: SyncFields) -> None:
-        slot = self._slot
-        slot[GROUP], slot[SEQ], slot[OP], slot[NBYTES] = self.sync = sync
-
-    def _drop_device_clock(self, error: RuntimeError) -> None:
-        if self.clock.name == "host":
-            raise error
-        guard.Guard("the CUDA clock").fail(error)
-        self.clock = HostClock(self.ledger)
-        self.publish()
 
 
 def open_ring(layout: ring.Layout) -> ring.RingWriter | None:

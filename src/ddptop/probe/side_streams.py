@@ -10,8 +10,9 @@ import torch
 
 from .cuda_clock import CudaClock, capturing
 from .guard import wrap
+from .ledger import SyncFields
 from .private import Target
-from .rank import SyncFields, rank
+from .rank import rank
 
 Args = tuple[Any, ...]
 

@@ -20,7 +20,7 @@ from ..wire.codes import PROFILED
 from . import devices, private
 from .cuda_clock import Capture
 from .guard import guarded, wrap
-from .rank import NO_SYNC, rank
+from .rank import rank
 
 _SETTLE_STEPS = 2  # other ranks wait for the export in the step after it
 _THEIRS = "the job's own profiler is running"
@@ -67,10 +67,10 @@ class _Window:
             self.tell(error=_THEIRS)
             self._forget()
             return
-        rank.switch(rank.phase, NO_SYNC)
+        rank.end_span(rank.phase)
         rank.flags |= PROFILED
         self.first = step
-        on_cuda, kinds = rank.clock.name == "cuda", torch.profiler.ProfilerActivity
+        on_cuda, kinds = rank.clock is not None, torch.profiler.ProfilerActivity
         os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # its lines would land in the job's output
         with self._working():
             profiler = torch.profiler.profile(

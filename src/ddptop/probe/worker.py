@@ -25,11 +25,13 @@ from .rank import open_ring, rank
 Args = tuple[Any, ...]
 
 _FEATURE = "watching DataLoader workers"
+_FETCHES = (private.ITERABLE_FETCH, private.MAP_FETCH)
 
 
 class _Worker:
     current: _Worker | None = None
     tried = False
+    hooked = False
 
     def __init__(self, writer: ring.RingWriter) -> None:
         self.ring = writer
@@ -49,12 +51,13 @@ class _Worker:
 
 
 def install() -> None:
+    for target in _FETCHES:
+        getattr(*private.resolve(target))  # a worker that misses one has no way to say so
     os.register_at_fork(after_in_child=guarded(_FEATURE, _forget))
     guard.recoveries.append(_disown_state)
     _hook_loop(private.WORKER_LOOP)
     after_import(private.STATEFUL_WORKER, guarded(_FEATURE, lambda: _hook_loop(private.STATEFUL_WORKER_LOOP)))
-    wrap(_FEATURE, private.ITERABLE_FETCH, _enter_fetch, _leave_fetch)
-    wrap(_FEATURE, private.MAP_FETCH, _enter_fetch, _leave_fetch)
+    wrap(_FEATURE, private.FETCHER_INIT, _before_first_fetch)
 
 
 def _hook_loop(target: private.Target) -> None:
@@ -79,6 +82,15 @@ def _become_worker() -> _Worker | None:
     return _Worker.current
 
 
+def _before_first_fetch(args: Args, kwargs: object) -> None:
+    if not _Worker.tried and torch.utils.data.get_worker_info() is not None:
+        _become_worker()  # in another library's worker loop
+    if _Worker.current is not None and not _Worker.hooked:  # a rank's own fetches need no hook
+        _Worker.hooked = True
+        for target in _FETCHES:
+            wrap(_FEATURE, target, _enter_fetch, _leave_fetch)
+
+
 def _retire(worker: _Worker, result: object) -> None:
     worker.ring.show(monotonic_ns(), DONE)
     # Its own job, so that files do not pile up while no collector runs.
@@ -89,8 +101,6 @@ def _retire(worker: _Worker, result: object) -> None:
 
 def _enter_fetch(args: Args, kwargs: object) -> tuple[_Worker, Any, tuple[int, int, int]] | None:
     worker = _Worker.current
-    if worker is None and not _Worker.tried and torch.utils.data.get_worker_info() is not None:
-        worker = _become_worker()  # in another library's worker loop
     if worker is None or worker.fetching or get_ident() != worker.thread:
         return None
     worker.fetching = True

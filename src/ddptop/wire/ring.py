@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 
 from .codes import PHASES
 
-MAGIC = b"ddptopR1"
+MAGIC = b"ddptopR2"
 _BOOKMARK_AT = 64
 _SLOT_AT = 704
 _BOARDS_AT = 1024
@@ -27,10 +27,10 @@ MAX_INDICES = 64
 
 
 class Layout(NamedTuple):
-    """Slots and records begin and end with the same number, which shows a torn read."""
+    """A record ends with its number. A slot ends with the next record's, and lies between two equal stamps."""
 
     suffix: str
-    slot: struct.Struct  # its second field counts the records written
+    slot: struct.Struct
     record: struct.Struct
     capacity: int
     boards: tuple[int, ...]  # sizes
@@ -48,25 +48,25 @@ REPLY, FACTS, QUEUES = range(3)  # boards; a worker has the first alone
 
 # A rank changes its slot ten times a step, so it sets the stamps once and then stores single fields, in an
 # order that at worst leaves the phase just ended out of one reading.
-STAMP, WRITTEN, SINCE_NS, PHASE, LOADER, WORKER_ID, GROUP, SEQ, OP, NBYTES, BEGAN_NS, TOTALS_NS = range(12)
-LAST_STAMP = TOTALS_NS + PHASES
+STAMP, SINCE_NS, PHASE, BEGAN_NS = range(4)
+# A record is a copy of the slot from here to NUMBER. The first five are set as a span ends.
+STEPS, BATCHES, FLAGS, SYNCED, ITEMS, GROUP, SEQ, OP, NBYTES, LOADER, WORKER_ID, TOTALS_NS = range(4, 16)
+NUMBER = TOTALS_NS + PHASES
+LAST_STAMP = NUMBER + 1
 
 RANK = Layout(
     ".rank",
     struct.Struct(f"={LAST_STAMP + 1}q"),
-    # number, steps, batches, flags, group, seq, op, nbytes, loader, worker, items, totals, number
-    struct.Struct(f"=QqqhIqhqhhq{PHASES}qQ"),
+    struct.Struct(f"={LAST_STAMP - STEPS}q"),
     capacity=4096,
     boards=(65536, 65536, 32768),
 )
-# The same record for its writer, which has the totals as bytes.
-RANK_RECORD_OF_BYTES = struct.Struct(RANK.record.format.replace(f"{PHASES}q", f"{8 * PHASES}s"))
 WORKER = Layout(
     ".worker",
-    # stamp, written, since_ns, state, stamp
-    struct.Struct("<QQqhQ"),
-    # number, wall_ns, cpu_ns, delay_ns, count of indices, indices, number
-    struct.Struct(f"<Qqqqh{MAX_INDICES}qQ"),
+    # stamp, since_ns, state, number, stamp
+    struct.Struct("<QqhQQ"),
+    # wall_ns, cpu_ns, delay_ns, count of indices, indices, number
+    struct.Struct(f"<qqqh{MAX_INDICES}qQ"),
     capacity=96,
     boards=(16384,),
 )
@@ -103,14 +103,13 @@ class RingWriter:
     def show(self, *fields: int) -> None:
         """Rewrite the slot, which also publishes the records appended so far."""
         self._stamp = stamp = self._stamp + 1
-        self.layout.slot.pack_into(self.map, _SLOT_AT, stamp, self.written, *fields, stamp)
+        self.layout.slot.pack_into(self.map, _SLOT_AT, stamp, *fields, self.written + 1, stamp)
 
     def append(self, *fields: int) -> None:
         _, _, record, capacity, _ = self.layout
         at = self._ring_at + self.written % capacity * record.size
-        number = self.written + 1
-        record.pack_into(self.map, at, number, *fields, number)
-        self.written = number
+        record.pack_into(self.map, at, *fields, self.written + 1)
+        self.written += 1
 
     def post(self, board: int, value: object) -> bool:
         """Replace a board's content, unless it does not fit."""
@@ -140,7 +139,7 @@ class RingReader:
         os.close(self._fd)
 
     def slot(self) -> tuple[int, ...] | None:
-        """The records written, then the fields given to `show`. None while there is no whole value."""
+        """Its fields, without the stamps. None while there is no whole value."""
         size = self.layout.slot.size
         for _ in range(8):
             data = self._read(_SLOT_AT, size)
@@ -149,10 +148,11 @@ class RingReader:
                 return fields[1:-1]
         return None
 
-    def take(self, written: int) -> list[tuple[int, ...]]:
-        """The records after the bookmark that still survive, each with its number first and last."""
+    def take(self, slot: tuple[int, ...]) -> list[tuple[int, ...]]:
+        """The records between the bookmark and this reading of the slot that still survive."""
         _, _, record, capacity, _ = self.layout
-        first = max(self.bookmark[0], written - capacity)
+        written = slot[-1] - 1
+        first = max(self.bookmark[-1], written - capacity)
         if first >= written:
             return []
         start, count = first % capacity, written - first
@@ -160,12 +160,11 @@ class RingReader:
         data = self._read(self.layout.ring_at + start * record.size, before_wrap * record.size)
         data += self._read(self.layout.ring_at, (count - before_wrap) * record.size)
         # The writer may have come round while the copy was made, and be ahead of its slot.
-        latest = self.slot()
-        overwritten = (latest[0] if latest else written) - capacity + capacity // 16
+        overwritten = (self.slot() or slot)[-1] - capacity + capacity // 16
         records = [
             fields
             for number, fields in enumerate(record.iter_unpack(data), first + 1)
-            if fields[0] == number == fields[-1] and number > overwritten
+            if fields[-1] == number > overwritten
         ]
         if records:
             self.bookmark = records[-1]

@@ -1,0 +1,47 @@
+"""The wrapper around `Module.__call__`. Every layer passes through it, so it replaces torch's own and adds no call."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Container
+from typing import Any
+
+import torch
+
+from . import private
+from .guard import RAISED, Guard, put_in_place, wrap
+from .rank import rank
+
+_TARGET = private.Target("torch.nn", "Module.__call__")
+
+
+def wrap_modules(
+    guard: Guard, phases: Container[int], before: Callable[[int, Any], Any], after: Callable[[Any, Any], None]
+) -> None:
+    """As `wrap` does, with `before(id, module)`, which need not hear of calls outside these phases."""
+    original, is_compiling = torch.nn.Module.__call__, private.is_dynamo_compiling
+    if getattr(getattr(original, "__code__", None), "co_names", ()) != private.MODULE_CALLS:
+        wrap(guard, _TARGET, lambda args, kwargs: before(id(args[0]), args[0]), after)  # it does more than is known
+        return
+
+    def ddptop_hook(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if is_compiling():
+            return original(self, *args, **kwargs)
+        if rank.phase in phases and guard.on:
+            token = None
+            try:
+                token = before(id(self), self)
+            except Exception as error:  # noqa: BLE001
+                guard.fail(error)
+            if token is not None:
+                result = RAISED
+                try:
+                    result = (self._compiled_call_impl or self._call_impl)(*args, **kwargs)
+                    return result
+                finally:
+                    try:
+                        after(token, result)
+                    except Exception as error:  # noqa: BLE001
+                        guard.fail(error)
+        return (self._compiled_call_impl or self._call_impl)(*args, **kwargs)
+
+    put_in_place(_TARGET, ddptop_hook, original)
