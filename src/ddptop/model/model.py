@@ -83,25 +83,32 @@ class Model:
         return rank
 
     def _fold_spans(self, ranks: list[RankState], tick: Tick) -> None:
-        state = self.state
         timed: list[tuple[int, RankState, Span]] = []
         for rank, each in zip(ranks, tick.ranks, strict=True):
-            # The counts are absolute, so they stay right across ticks that were lost.
-            rank.steps, rank.batches = each.steps, each.batches
             end_us = tick.at_us - (each.now.for_us + sum(each.now.open_us) if each.now else 0)
-            own = []
+            own, steps, batches = [], each.steps, each.batches  # absolute, so right across ticks that were lost
             for span in reversed(each.spans or self._cut_off(rank, each)):
                 own.append((end_us, rank, span))
                 end_us -= sum(span.us)
-                rank.steps -= span.steps
-                rank.batches -= span.batches
+                steps -= span.steps
+                batches -= span.batches
+            rank.steps, rank.batches = steps, batches
             timed += reversed(own)
         # In order of time, a wait in one group is settled before the lateness that it causes in the next.
         timed.sort(key=itemgetter(0))
-        leader = state.ranks.get(0) or (state.ranks[min(state.ranks)] if ranks else None)
+        self._fold_in_order(timed)
+
+    def _fold_in_order(self, timed: list[tuple[int, RankState, Span]]) -> None:
+        state, fold, report, arrive, on_span = self.state, spans.fold, self._report, self._syncs.arrive, self.on_span
+        leader = state.ranks.get(0) or (state.ranks[min(state.ranks)] if timed else None)
+        step_us = before = 0
         for end_us, rank, span in timed:
-            step_us, before = rank.step_us, rank.steps or rank.batches
-            self._fold_span(rank, span, end_us)
+            if rank is leader:
+                step_us, before = rank.step_us, rank.steps or rank.batches
+            if (leg := fold(rank, span, end_us, report)) is not None:
+                arrive(rank.facts.rank, leg)
+            if on_span is not None:
+                on_span(rank, span, end_us, leg)
             if span.flags & codes.MERGED:
                 state.overflows += 1
             if rank is leader and not rank.step_us and (count := (rank.steps or rank.batches) - before) > 0:
@@ -109,13 +116,6 @@ class Model:
             if state.standstill and (span.steps or span.batches or span.sync):
                 self._end_standstill(rank, span)
         del state.step_times_us[:-_STEP_TIMES_KEPT]
-
-    def _fold_span(self, rank: RankState, span: Span, end_us: int) -> None:
-        leg = spans.fold(rank, span, end_us, self._report)
-        if leg is not None:
-            self._syncs.arrive(rank.facts.rank, leg)
-        if self.on_span is not None:
-            self.on_span(rank, span, end_us, leg)
 
     def _cut_off(self, rank: RankState, tick: RankTick) -> list[Span]:
         """The stall that a rank was in when it was killed, which no record of its own closes."""
@@ -138,9 +138,8 @@ class Model:
     def _fold_present(self, rank: RankState, tick: RankTick, at_us: int) -> None:
         now = tick.now
         if now is None and tick.spans and rank.now and sum(sum(span.us) for span in tick.spans) < rank.now.for_us:
-            for span in self._cut_off(rank, tick):
-                self._fold_span(rank, span, at_us)
-        if now is None or rank.now is None or now.for_us < rank.now.for_us or tick.spans:
+            self._fold_in_order([(at_us, rank, span) for span in self._cut_off(rank, tick)])
+        if rank.flight and (now is None or rank.now is None or now.for_us < rank.now.for_us or tick.spans):
             rank.flight = []
         rank.at_us, rank.now, rank.usage = at_us, now, tick.usage
         rank.allocator_mb = tick.allocator_mb or rank.allocator_mb
@@ -161,9 +160,10 @@ class Model:
         """The work that looks at all ranks together, done once a second however many nodes tick."""
         state = self.state
         state.beat_us = state.at_us
-        self._syncs.expire(self._is_silent)
+        heard = self._heard()
+        self._syncs.expire(heard)
         waits.update_waits(state, self._groups)
-        waits.update_standstill(state, self._is_silent)
+        waits.update_standstill(state, heard)
         if self._ended_well():
             state.standstill = None
         if state.at_us - state.mark_us >= _MARK_US and not self._ended() and self._enough_for_a_mark():
@@ -190,12 +190,14 @@ class Model:
         steps = max(rank.tally.steps - mark.steps, rank.tally.batches - mark.batches)
         return steps >= _MARK_STEPS or rank.facts.clock == "estimate"
 
-    def _is_silent(self, number: int) -> bool:
-        """Whether the rank has nothing more to report: it is unseen or gone, or its node is lost."""
-        rank = self.state.ranks.get(number)
-        if rank is None or self._ended():
-            return True
-        return bool(rank.usage and rank.usage.state == "X") or self.state.at_us - rank.at_us > STALE_US
+    def _heard(self) -> set[int]:
+        """The ranks that have more to report: they are not gone, and their node is not lost."""
+        since_us = self.state.at_us - STALE_US
+        return {
+            number
+            for number, rank in ({} if self._ended() else self.state.ranks).items()
+            if rank.at_us >= since_us and not (rank.usage and rank.usage.state == "X")
+        }
 
     def _ended(self) -> bool:
         return all(node.end for node in self.state.nodes.values())

@@ -12,7 +12,7 @@ from ..wire import codes
 from . import causes
 from .spans import PAUSE_FLOOR_US
 from .state import Leg, RankState, State, is_sampled
-from .tally import Tally, copy_of, minus
+from .tally import LoaderTally, Tally, copy_of, loader_minus, minus
 
 _MAY_WAIT = (codes.BACKWARD, codes.BLOCKED)
 _CAUSES = {
@@ -22,6 +22,8 @@ _CAUSES = {
     codes.GC: (causes.GC,),
     codes.COMPILE: (causes.COMPILE,),
 }
+
+Tail = tuple[int, int, int]  # comm, peer wait and host after a rank's last work
 
 
 class Parts(NamedTuple):
@@ -40,11 +42,18 @@ class Parts(NamedTuple):
 
 @dataclass(frozen=True)
 class Period:
-    tallies: dict[int, Tally]
+    tallies: dict[int, Tally]  # for their loaders, see `loader`
     parts: dict[int, Parts]
     wall_us: int
     steady_us: int
     costs: list[float]  # by cause: the share of the wall time that removing it would give back
+    ends: dict[int, Tally]  # the readings that it lies between
+    starts: dict[int, Tally]
+
+    def loader(self, rank: int, loader: int) -> LoaderTally | None:
+        end = self.ends[rank].loaders.get(loader)
+        start = self.starts[rank].loaders.get(loader) if rank in self.starts else None
+        return loader_minus(end, start) if end and start else end
 
 
 def periods(state: State, ended_well: bool) -> tuple[Period, Period]:
@@ -54,20 +63,15 @@ def periods(state: State, ended_well: bool) -> tuple[Period, Period]:
         for legs in by_seq.values():
             for number, leg in legs.items():
                 unsettled[number].append(leg)
-    whole = {number: _up_to_now(state, rank, unsettled[number]) for number, rank in state.ranks.items()}
+    whole = {number: _up_to_now(state, rank, unsettled.get(number, ())) for number, rank in state.ranks.items()}
     tails = {number: rank.tail_us for number, rank in state.ranks.items()} if ended_well else {}
     sampled = is_sampled(state)
-    period = _period(whole, tails, sampled)
-    if not any(rank.marks for rank in state.ranks.values()):
-        return period, period
-    recent = {
-        number: minus(tally, marks[0]) if (marks := state.ranks[number].marks) else tally
-        for number, tally in whole.items()
-    }
-    return period, _period(recent, tails, sampled)
+    period = _period(whole, {}, tails, sampled)
+    marks = {number: rank.marks[0] for number, rank in state.ranks.items() if rank.marks}
+    return period, _period(whole, marks, tails, sampled) if marks else period
 
 
-def _up_to_now(state: State, rank: RankState, unsettled: list[Leg]) -> Tally:
+def _up_to_now(state: State, rank: RankState, unsettled: Sequence[Leg]) -> Tally:
     tally = copy_of(rank.tally)
     lost_us, slack_us = rank.stretch.lost_us, 0
     for leg in unsettled:  # no peer has been seen to arrive yet, or to leave
@@ -76,8 +80,7 @@ def _up_to_now(state: State, rank: RankState, unsettled: list[Leg]) -> Tally:
         tally.peer_us += leg.blocked_us
     now = rank.now
     if now is not None and now.open_us:
-        for phase, us in enumerate(now.open_us[: codes.PHASES]):
-            tally.phases_us[phase] += us
+        tally.phases_us[: len(now.open_us)] = map(add, tally.phases_us, now.open_us)
         # The host's phase says nothing of a device that still has work queued.
         if rank.facts.clock != "cuda" or now.for_us > 2 * (rank.usual_step_us or now.for_us):
             phase = codes.BLOCKED if rank.waiting else now.phase
@@ -125,30 +128,31 @@ def _with_phase_in_progress(rank: RankState, tally: Tally, lost_us: list[int], p
     return lost_us
 
 
-def _period(tallies: dict[int, Tally], tails: dict[int, tuple[int, int, int]], sampled: bool) -> Period:
-    parts = {
-        number: parts_of(tally.phases_us, tally.peer_us, tails.get(number, (0, 0, 0)))
-        for number, tally in tallies.items()
-    }
+def _period(ends: dict[int, Tally], starts: dict[int, Tally], tails: dict[int, Tail], sampled: bool) -> Period:
+    tallies = {**ends, **{number: minus(ends[number], start) for number, start in starts.items()}}
+    parts = {number: parts_of(tally.phases_us, tally.peer_us, tails.get(number)) for number, tally in tallies.items()}
     parts = _sampled_parts(tallies) if sampled else parts
     active = [tally for tally in tallies.values() if tally.steady_us]
-    wall_us = max((sum(tally.phases_us) for tally in tallies.values()), default=0)
-    steady_us = max((tally.steady_us for tally in active), default=0)
-    return Period(tallies, parts, wall_us, steady_us, _sampled_costs(active) if sampled else _costs(active, wall_us))
+    wall_us = max([sum(tally.phases_us) for tally in tallies.values()], default=0)
+    steady_us = max([tally.steady_us for tally in active], default=0)
+    costs = _sampled_costs(active) if sampled else _costs(active, wall_us)
+    return Period(tallies, parts, wall_us, steady_us, costs, ends, starts)
 
 
-def parts_of(phases_us: Sequence[int], peer_us: int, tail_us: tuple[int, int, int] = (0, 0, 0)) -> Parts:
+def parts_of(phases_us: Sequence[int], peer_us: int, tail_us: Tail | None = None) -> Parts:
     """A job that ended well is measured up to its last step: what followed is its tear-down."""
-    host, data, epoch_start, forward, backward, optimizer, blocked, gc, compiling, *moving = phases_us
+    host, data, epoch_start, forward, backward, optimizer, blocked, gc, compiling, scatter, replicate, gather = (
+        phases_us
+    )
     peer = min(peer_us, blocked)
     parts = (
         forward + backward + optimizer,
-        blocked - peer + sum(moving),
+        blocked - peer + scatter + replicate + gather,
         data + epoch_start,
         peer,
         host + gc + compiling,
     )
-    if any(tail_us):
+    if tail_us and any(tail_us):
         return Parts._make(max(0, us - tail) for us, tail in zip(parts, (0, tail_us[0], 0, *tail_us[1:]), strict=True))
     return Parts._make(parts)
 

@@ -23,7 +23,7 @@ class Loader(NamedTuple):
     state: LoaderState
 
 
-class Rank(Struct, frozen=True):
+class Rank(Struct, frozen=True, gc=False):
     number: int
     facts: RankFacts
     node: str

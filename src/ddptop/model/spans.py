@@ -15,56 +15,65 @@ _WARM_UP_BATCHES = 3
 PAUSE_FLOOR_US = 3000  # shorter gaps are any loop's overhead, or the scheduler's
 _NOTABLE_US = 20_000
 _STEPS_KEPT = 24
-_PHASES = tuple(range(codes.PHASES))
+_USUAL_PHASES = codes.BLOCKED + 1
 _ZEROS = (0,) * codes.PHASES
 
 
 def fold(rank: RankState, span: Span, end_us: int, report: Callable[[Incident], None]) -> Leg | None:
     """Returns the span's leg, if it ended in a collective that other ranks will report too."""
-    own_us, steps, batches, _, loader, _, items, flags = span
-    us = (own_us + _ZEROS)[: codes.PHASES]
-    host, data, epoch_start, forward, backward, optimizer, blocked = us[:7]
-    total, compute = sum(own_us), forward + backward + optimizer
+    own_us, steps, batches, sync, loader, _, items, flags = span
+    host, data, epoch_start, forward, backward, optimizer, blocked = (own_us + _ZEROS)[:_USUAL_PHASES]
     tally, stretch = rank.tally, rank.stretch
-    phases_us = tally.phases_us
-    for phase, spent_us in zip(_PHASES, own_us, strict=False):
-        if spent_us:
-            phases_us[phase] += spent_us
-    if compute or data or epoch_start:
+    phases_us, total, compute = tally.phases_us, sum(own_us), forward + backward + optimizer
+    phases_us[codes.HOST] += host
+    if waited := data + epoch_start:
+        phases_us[codes.DATA] += data
+        phases_us[codes.EPOCH_START] += epoch_start
+    if compute:
+        phases_us[codes.FORWARD] += forward
+        phases_us[codes.BACKWARD] += backward
+        phases_us[codes.OPTIMIZER] += optimizer
+        stretch.compute_us += compute
+    if blocked:
+        phases_us[codes.BLOCKED] += blocked
+    if has_more := len(own_us) > _USUAL_PHASES:
+        for phase in range(_USUAL_PHASES, min(len(own_us), codes.PHASES)):
+            phases_us[phase] += own_us[phase]
+    if compute or waited:
         rank.work += 1
         rank.tail_us = (0, 0, 0)
     else:
-        rank.tail_us = (*rank.tail_us[:2], rank.tail_us[2] + total - blocked)
+        comm_us, peer_us, host_us = rank.tail_us
+        rank.tail_us = (comm_us, peer_us, host_us + total - blocked)
     stretch.busy_us += total - blocked
-    stretch.compute_us += compute
-    stretch.items += items
 
     if rank.warm_up_us is None or flags:
         stretch.unsteady = True
     else:
         tally.steady_us += total
         if rank.reading >= 0:
-            loader_tally(rank, rank.reading).pass_us += total
+            (tally.loaders.get(rank.reading) or loader_tally(rank, rank.reading)).pass_us += total
         if compute:
             before = tally.compute_us
             tally.compute_us = [before[0] + forward, before[1] + backward, before[2] + optimizer]
         if loader >= 0:
             _count_wait(rank, span, data, epoch_start)
-        if host > PAUSE_FLOOR_US or total > host + data + epoch_start + compute + blocked:
-            _count_pauses(rank, us)
-        if total > incidents.MIN_US:
-            _report_stalls(rank, span, us, end_us, report)
+        if host > PAUSE_FLOOR_US or has_more:
+            _count_pauses(rank, own_us + _ZEROS)
+        if total - blocked > incidents.MIN_US:
+            _report_stalls(rank, span, (own_us + _ZEROS)[: codes.PHASES], end_us, report)
     if loader >= 0:
         rank.reading = loader if batches else -1
         loader_of(rank, loader).started |= batches > 0
     rank.step_us += total
-    if steps or batches:
+    if steps or batches or items:
+        stretch.items += items
         _count_progress(rank, steps, batches)
     if optimizer or steps:
         rank.gradient_bytes = None
-    if span.sync is None and not blocked:
+    if sync is None and not blocked:
         return None
-    return _end_leg(rank, span, blocked, end_us, rank.work if compute or data or epoch_start else -rank.work)
+    return _end_leg(rank, span, blocked, end_us, rank.work if compute or waited else -rank.work)
 
 
 def loader_of(rank: RankState, loader: int) -> LoaderState:
@@ -84,7 +93,7 @@ def add_blocked(rank: RankState, comm_us: int, peer_us: int, work: int) -> None:
 
 
 def _count_wait(rank: RankState, span: Span, data_us: int, epoch_start_us: int) -> None:
-    if not loader_of(rank, span.loader).started:
+    if epoch_start_us and not loader_of(rank, span.loader).started:
         epoch_start_us = 0  # a loader's first start is start-up, whenever it comes
     tally, wait_us = loader_tally(rank, span.loader), data_us + epoch_start_us
     tally.batches += span.batches
@@ -93,8 +102,8 @@ def _count_wait(rank: RankState, span: Span, data_us: int, epoch_start_us: int) 
         tally.restart_us += epoch_start_us
         tally.restarts += span.batches
         lose(rank, causes.RESTART, epoch_start_us)
-    if span.worker >= 0:
-        tally.owed_us[span.worker] = tally.owed_us.get(span.worker, 0) + wait_us
+    if (worker := span.worker) >= 0:
+        tally.owed_us[worker] = tally.owed_us.get(worker, 0) + wait_us
     lose(rank, causes.INPUT, wait_us)
 
 
@@ -108,7 +117,7 @@ def _count_pauses(rank: RankState, us: tuple[int, ...]) -> None:
 def lose(rank: RankState, cause: int, us: int) -> None:
     rank.stretch.lost_us[cause] += us
     rank.tally.lost_us[cause] += us
-    if us > PAUSE_FLOOR_US and us > min(_NOTABLE_US, (rank.usual_step_us or 0) // 8):
+    if us > PAUSE_FLOOR_US and (us > _NOTABLE_US or us > (rank.usual_step_us or 0) // 8):
         rank.tally.events[cause] += 1
 
 
@@ -134,13 +143,15 @@ def _report_stalls(
 
 
 def _count_progress(rank: RankState, steps: int, batches: int) -> None:
-    if steps and not rank.steps:
-        rank.recent_steps_us, rank.usual_step_us = [], None  # until now, batches stood in for steps
-    rank.steps += steps
-    rank.batches += batches
-    rank.tally.steps += steps
-    rank.tally.batches += batches
-    rank.stretch.batches += batches
+    if steps:
+        if not rank.steps:
+            rank.recent_steps_us, rank.usual_step_us = [], None  # until now, batches stood in for steps
+        rank.steps += steps
+        rank.tally.steps += steps
+    if batches:
+        rank.batches += batches
+        rank.tally.batches += batches
+        rank.stretch.batches += batches
     count = steps if rank.steps else batches
     if not count:
         return
@@ -167,14 +178,16 @@ def _end_leg(rank: RankState, span: Span, blocked_us: int, end_us: int, work: in
             wait_us = unmatched_wait_us(rank, span)
             add_blocked(rank, blocked_us - wait_us, wait_us, work)
         return None
-    rank.entered[sync.group] = max(sync.seq, rank.entered.get(sync.group, 0))
+    group, seq, op, nbytes = sync
+    if seq > rank.entered.setdefault(group, 0):
+        rank.entered[group] = seq
     total_us, anchor = sum(rank.tally.phases_us), rank.anchor
-    if sync.op in codes.ROOTED_OPS:
+    if op in codes.ROOTED_OPS:
         arrival = anchor and (anchor[0], anchor[1], total_us - blocked_us - anchor[2])
         return Leg(sync, blocked_us, end_us, Stretch(unsteady=rank.stretch.unsteady), arrival, work)
     leg = Leg(sync, blocked_us, end_us, rank.stretch, None, work)
-    rank.stretch, rank.anchor = Stretch(), (sync.group, sync.seq, total_us)
-    if sync.op == "gradients":
-        leg.extra = rank.gradient_bytes == sync.nbytes and rank.steps > 0
-        rank.gradient_bytes = sync.nbytes
+    rank.stretch, rank.anchor = Stretch(), (group, seq, total_us)
+    if op == "gradients":
+        leg.extra = rank.gradient_bytes == nbytes and rank.steps > 0
+        rank.gradient_bytes = nbytes
     return leg

@@ -26,7 +26,7 @@ from ..wire.samples import (
 from .tally import Tally, by_cause
 
 
-class Stretch(Struct, omit_defaults=True):
+class Stretch(Struct, omit_defaults=True, gc=False):
     """A rank's time since it last left a collective together with its peers."""
 
     lost_us: list[int] = field(default_factory=by_cause)
@@ -38,7 +38,7 @@ class Stretch(Struct, omit_defaults=True):
     has_incident: bool = False
 
 
-class Leg(Struct, omit_defaults=True):
+class Leg(Struct, omit_defaults=True, gc=False):
     """One rank's way to a collective, kept until the other ranks' are known."""
 
     sync: Sync
@@ -52,21 +52,21 @@ class Leg(Struct, omit_defaults=True):
     culprit: int | None = None
 
 
-class Seen(Struct, omit_defaults=True):
+class Seen(Struct, omit_defaults=True, gc=False):
     stack: Stack
     at_us: int
     stall_us: int | None = None  # when the stall that it shows began
     count: int = 1  # times in a row
 
 
-class LineCounts(Struct, omit_defaults=True):
+class LineCounts(Struct, omit_defaults=True, gc=False):
     loader: int
     worker: int
     samples: int = 0
     counts: list[tuple[int, Frame, int]] = []
 
 
-class LoaderState(Struct, omit_defaults=True):
+class LoaderState(Struct, omit_defaults=True, gc=False):
     workers: list[WorkerRow] = []
     at_us: int = 0
     next_worker: int | None = None
@@ -76,7 +76,7 @@ class LoaderState(Struct, omit_defaults=True):
     held_share: float = 0  # of the rank's waits for data, held as costs are
 
 
-class RankState(Struct, omit_defaults=True):
+class RankState(Struct, omit_defaults=True, gc=False):
     facts: RankFacts
     node: str
     at_us: int = 0
@@ -116,7 +116,7 @@ class RankState(Struct, omit_defaults=True):
     parts_us: tuple[int, ...] = ()  # as of the latest beat
 
 
-class GpuState(Struct, omit_defaults=True):
+class GpuState(Struct, omit_defaults=True, gc=False):
     facts: GpuFacts
     reading: GpuReading | None = None
     at_us: int = 0
@@ -132,7 +132,7 @@ class GpuState(Struct, omit_defaults=True):
     foreign: str | None = None
 
 
-class NodeState(Struct, omit_defaults=True):
+class NodeState(Struct, omit_defaults=True, gc=False):
     host: str = ""
     at_us: int = 0
     reading: HostReading | None = None
@@ -144,7 +144,7 @@ class NodeState(Struct, omit_defaults=True):
     end: End | None = None
 
 
-class Position(Struct, omit_defaults=True):
+class Position(Struct, omit_defaults=True, gc=False):
     """Where a rank stands while the job does not move."""
 
     rank: int
@@ -167,7 +167,7 @@ class Position(Struct, omit_defaults=True):
     left_behind: Sync | None = None  # a collective that a peer has finished, and it has not
 
 
-class Standstill(Struct, omit_defaults=True):
+class Standstill(Struct, omit_defaults=True, gc=False):
     positions: list[Position]
     for_us: int
     threshold_us: int
@@ -175,7 +175,7 @@ class Standstill(Struct, omit_defaults=True):
     final: bool = False  # processes have begun to die, so this is how the job stood before
 
 
-class Incident(Struct, omit_defaults=True):
+class Incident(Struct, omit_defaults=True, gc=False):
     """A stall that is over."""
 
     at_us: int  # its start
@@ -189,7 +189,7 @@ class Incident(Struct, omit_defaults=True):
     stacks: list[Stack] = []
 
 
-class State(Struct, omit_defaults=True):
+class State(Struct, omit_defaults=True, gc=False):
     job: JobFacts | None = None
     attempt: int = 0
     first_us: int = 0

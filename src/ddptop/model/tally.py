@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import lru_cache
 from operator import sub
 
 from msgspec import Struct, field, structs
@@ -13,11 +14,10 @@ from . import causes
 _BUCKETS_PER_DOUBLING = 2
 
 
-def by_cause() -> list[int]:
-    return [0] * causes.COUNT
+by_cause = ([0] * causes.COUNT).copy
 
 
-class LoaderTally(Struct, omit_defaults=True):
+class LoaderTally(Struct, omit_defaults=True, gc=False):
     batches: int = 0
     wait_us: int = 0
     restart_us: int = 0  # of the wait
@@ -32,7 +32,7 @@ class LoaderTally(Struct, omit_defaults=True):
     readings: int = 0
 
 
-class Tally(Struct, omit_defaults=True):
+class Tally(Struct, omit_defaults=True, gc=False):
     """The first group covers all of a rank's time. The second leaves out warm-up and profiled steps."""
 
     phases_us: list[int] = field(default_factory=lambda: [0] * PHASES)
@@ -55,7 +55,7 @@ class Tally(Struct, omit_defaults=True):
 
 
 def minus(later: Tally, earlier: Tally) -> Tally:
-    """Spelled out, as it runs for every rank each second."""
+    """Spelled out, as it runs for every rank each second. The loaders, which are seldom asked for, are left out."""
     return Tally(
         list(map(sub, later.phases_us, earlier.phases_us)),
         later.peer_us - earlier.peer_us,
@@ -72,11 +72,10 @@ def minus(later: Tally, earlier: Tally) -> Tally:
         later.extra_syncs - earlier.extra_syncs,
         later.lone_batches - earlier.lone_batches,
         list(map(sub, later.compute_us, earlier.compute_us)),
-        {key: _loader_minus(each, earlier.loaders.get(key) or LoaderTally()) for key, each in later.loaders.items()},
     )
 
 
-def _loader_minus(later: LoaderTally, earlier: LoaderTally) -> LoaderTally:
+def loader_minus(later: LoaderTally, earlier: LoaderTally) -> LoaderTally:
     return LoaderTally(
         later.batches - earlier.batches,
         later.wait_us - earlier.wait_us,
@@ -94,25 +93,21 @@ def _loader_minus(later: LoaderTally, earlier: LoaderTally) -> LoaderTally:
 
 
 def copy_of(tally: Tally) -> Tally:
-    loaders = {
-        number: structs.replace(each, owed_us=each.owed_us.copy(), fetches=each.fetches.copy())
-        for number, each in tally.loaders.items()
-    }
-    return structs.replace(
-        tally,
-        phases_us=tally.phases_us.copy(),
-        lost_us=tally.lost_us.copy(),
-        events=tally.events.copy(),
-        lead_us=tally.lead_us.copy(),
-        compute_us=tally.compute_us.copy(),
-        loaders=loaders,
-    )
+    """`lead_us` and `compute_us` are never changed in place, so they are shared."""
+    copy = structs.replace(tally)
+    copy.phases_us, copy.lost_us, copy.events = tally.phases_us.copy(), tally.lost_us.copy(), tally.events.copy()
+    copy.loaders = {}
+    for number, each in tally.loaders.items():
+        loader = copy.loaders[number] = structs.replace(each)
+        loader.owed_us, loader.fetches = each.owed_us.copy(), each.fetches.copy()
+    return copy
 
 
 def share_of_waits(tally: Tally, loader: int) -> float:
     return tally.loaders[loader].wait_us / (sum(each.wait_us for each in tally.loaders.values()) or 1)
 
 
+@lru_cache(maxsize=1024)  # lengths come with two significant digits
 def bucket_of(us: int) -> int:
     return round(math.log2(max(1, us)) * _BUCKETS_PER_DOUBLING)
 

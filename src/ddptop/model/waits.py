@@ -33,7 +33,11 @@ def update_waits(state: State, groups: Groups) -> None:
 
     for rank in state.ranks.values():
         now = rank.now
-        rank.waiting, rank.waits_for, rank.left_behind = None, [], _left_behind(state, groups, rank)
+        rank.waiting, rank.waits_for, rank.left_behind = (
+            None,
+            [],
+            _left_behind(state, groups, rank) if rank.flight else None,
+        )
         if now is None or now.phase in codes.DATA_PHASES:
             continue
         if now.phase == codes.BLOCKED and now.sync and now.sync.op != "wait":
@@ -59,7 +63,7 @@ def update_waits(state: State, groups: Groups) -> None:
 
 def _left_behind(state: State, groups: Groups, rank: RankState) -> Sync | None:
     """Its oldest unfinished collective, if a peer's flight recorder shows that one as finished."""
-    if not rank.flight or (sync := rank.flight[0]).op in codes.ROOTED_OPS:
+    if (sync := rank.flight[0]).op in codes.ROOTED_OPS:
         return None
     for peer in filter(None, map(state.ranks.get, groups.members(sync.group)[:64])):
         if any(each.group == sync.group and each.seq > sync.seq for each in peer.flight):
@@ -110,11 +114,11 @@ def owing_worker(rank: RankState) -> WorkerRow | None:
     return next((row for row in loader.workers if row.id == owing), None)
 
 
-def update_standstill(state: State, is_silent: Callable[[int], bool]) -> None:
+def update_standstill(state: State, heard: set[int]) -> None:
     usual_us = sorted(rank.usual_step_us for rank in state.ranks.values() if rank.usual_step_us)
     threshold_us = max(_HANG_US, _HANG_STEPS * usual_us[len(usual_us) // 2] if usual_us else 0)
-    heard = [rank.now.for_us for number, rank in state.ranks.items() if rank.now and not is_silent(number)]
-    for_us, earlier = max(heard, default=0), state.standstill
+    stays_us = [rank.now.for_us for number, rank in state.ranks.items() if rank.now and number in heard]
+    for_us, earlier = max(stays_us, default=0), state.standstill
     if earlier is not None and (earlier.final or any(_fell(state, each) for each in earlier.positions)):
         state.standstill = structs.replace(earlier, final=True, for_us=max(for_us, earlier.for_us))
     elif for_us >= threshold_us:
