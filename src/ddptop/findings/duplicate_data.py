@@ -16,23 +16,34 @@ Members = list[tuple[Rank, LoaderFacts]]
 def check(snapshot: Snapshot) -> Iterator[Finding]:
     same_batches: defaultdict[object, Members] = defaultdict(list)
     repeating: defaultdict[object, Members] = defaultdict(list)
-    for rank in snapshot.ranks.values():
-        for facts in rank.facts.loaders:
-            hashes = tuple(facts.passes[0].hashes) if facts.passes else ()
-            # Batches that are all alike are a benchmark's dummy data.
-            if not hashes or None in hashes or (len(hashes) > 1 and len(set(hashes)) == 1):
-                continue
-            # Tensor-parallel and pipeline ranks share batches on purpose.
-            if rank.facts.replicas is not None or not rank.facts.model_parallel:
-                same_batches[facts.where, facts.dataset, rank.facts.replicas, hashes].append((rank, facts))
-            if facts.iterable and _copies_among_workers(facts) > 1:
-                repeating[facts.where].append((rank, facts))
+    for rank, facts in _candidates(snapshot):
+        hashes = tuple(facts.passes[0].hashes)
+        # Batches that are all alike are a benchmark's dummy data.
+        if None in hashes or (len(hashes) > 1 and len(set(hashes)) == 1):
+            continue
+        # Tensor-parallel and pipeline ranks share batches on purpose.
+        if rank.facts.replicas is not None or not rank.facts.model_parallel:
+            same_batches[facts.where, facts.dataset, rank.facts.replicas, hashes].append((rank, facts))
+        if facts.iterable and _copies_among_workers(facts) > 1:
+            repeating[facts.where].append((rank, facts))
     by_site: defaultdict[object, list[Members]] = defaultdict(list)
     for members in same_batches.values():
         if len({rank.number for rank, _ in members}) > 1:
             by_site[members[0][1].where].append(members)
     yield from (_across_ranks(snapshot, sets) for sets in by_site.values())
     yield from (_across_workers(snapshot, members) for members in repeating.values())
+
+
+def _candidates(snapshot: Snapshot) -> Members:
+    """In a healthy job, the first batches all differ, and that rules out every loader but the streams."""
+    hashed = [
+        (rank, facts, facts.passes[0].hashes[0])
+        for rank in snapshot.ranks.values()
+        for facts in rank.facts.loaders
+        if facts.passes and facts.passes[0].hashes
+    ]
+    counts = Counter([first for _, _, first in hashed])
+    return [(rank, facts) for rank, facts, first in hashed if facts.iterable or counts[first] > 1]
 
 
 def _copies_among_workers(facts: LoaderFacts) -> int:

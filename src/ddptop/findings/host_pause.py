@@ -27,6 +27,8 @@ def check(snapshot: Snapshot) -> Iterator[Finding]:
     for name, kind, cause, phase in _KINDS:
         cost = slowdown.measure(snapshot, cause)
         # A long pause in progress is worth showing however long the run has been.
+        if cost.level < slowdown.INFO and not snapshot.standstill:
+            continue
         paused = [
             rank
             for rank in snapshot.ranks.values()
@@ -34,11 +36,7 @@ def check(snapshot: Snapshot) -> Iterator[Finding]:
             if not rank.waiting and rank.warm_up_us is not None and not rank.facts.in_profiler
         ]
         lost_us = cost.lost_us(cause)
-        culprits = (
-            slowdown.leaders(lost_us, 0.5)
-            if cost.level >= slowdown.INFO
-            else [rank.number for rank in paused if snapshot.standstill]
-        )
+        culprits = slowdown.leaders(lost_us, 0.5) if cost.level >= slowdown.INFO else [rank.number for rank in paused]
         if culprits:
             rank = snapshot.ranks[max(culprits, key=lambda number: lost_us[number])]
             yield _finding(snapshot, cost, name, kind, cause, culprits, rank, rank in paused)

@@ -20,13 +20,15 @@ Busy = dict[int, float]  # by GPU: the share of the time with a kernel running
 
 def check(snapshot: Snapshot) -> Iterator[Finding]:
     busy = {number: _busy(snapshot, rank) for number, rank in snapshot.ranks.items()}
-    top, busiest = max(((share, gpu) for each in busy.values() for gpu, share in each.items()), default=(0.0, 0))
-    for number, own in busy.items() if top >= _WORKING else ():
+    shares = [(share, gpu) for each in busy.values() for gpu, share in each.items()]
+    top, busiest = max(shares, default=(0.0, 0))
+    for number, own in busy.items() if top >= _WORKING and min(shares)[0] < _FAR_LESS * top else ():
         idle = {gpu: share for gpu, share in own.items() if share < _FAR_LESS * top}
         if idle and not _has_another_cause(snapshot, number, own):
             yield _imbalance(snapshot, snapshot.ranks[number], idle, busiest, top, several=len(own) > 1)
     yield from _launch_bound(snapshot, busy)
-    yield from _stalled_in_operators(snapshot)
+    if snapshot.job.source == "trace":
+        yield from _stalled_in_operators(snapshot)
 
 
 def _busy(snapshot: Snapshot, rank: Rank) -> Busy:
@@ -82,7 +84,10 @@ def _launch_bound(snapshot: Snapshot, busy: dict[int, Busy]) -> Iterator[Finding
             gaps[number] = rank.profile.launch_gaps_us / rank.profile.pooled.span_us
         elif rank.facts.clock == "cuda" and len(busy[number]) == 1 and tally.steady_us:
             gaps[number] = sum(tally.compute_us) / tally.steady_us - max(busy[number].values())
-    if gaps and (share := min(gaps.values())) >= _LAUNCH_GAPS:
+        if gaps.get(number, 1) < _LAUNCH_GAPS:
+            return  # it must hold for every rank
+    if gaps:
+        share = min(gaps.values())
         caveat = " The profiler slows each launch, so the loss is smaller without it." if traced else ""
         yield Finding(
             "idle-gpu",
@@ -101,7 +106,7 @@ def _stalled_in_operators(snapshot: Snapshot) -> Iterator[Finding]:
     stalled = [
         (profile.stalled_us / profile.pooled.span_us, profile.idle_by_label.top[0].name, number)
         for number, rank in snapshot.ranks.items()
-        if snapshot.job.source == "trace" and (profile := rank.profile) and profile.pooled
+        if (profile := rank.profile) and profile.pooled
         if profile.stalled_us > _LAUNCH_GAPS * profile.pooled.span_us
     ]
     if stalled:

@@ -18,11 +18,13 @@ _HORIZONS_S = (3600, 86400)  # how far ahead the fine and the coarse series are 
 
 
 def check(snapshot: Snapshot) -> Iterator[Finding]:
-    by_node: defaultdict[str, list[Rank]] = defaultdict(list)
+    growing: defaultdict[str, list[Rank]] = defaultdict(list)  # by node
     for rank in snapshot.ranks.values():
-        by_node[rank.node].append(rank)
+        if any(map(_steady_rate_mb_s, rank.memory_mb)):
+            growing[rank.node].append(rank)
     for name, node in snapshot.nodes.items():
-        yield from _growth(by_node[name], node)
+        if name in growing:
+            yield from _growth(growing[name], node)
     full = {name: node for name, node in snapshot.nodes.items() if _shm_is_full(node)}
     killed = list(_killed_workers(snapshot, bool(full)))
     yield from killed
@@ -56,7 +58,7 @@ def _shm(snapshot: Snapshot, full: dict[str, NodeState]) -> Finding:
 
 
 def _killed_workers(snapshot: Snapshot, shm_is_full: bool) -> Iterator[Finding]:
-    for rank in snapshot.ranks.values():
+    for rank in [each for each in snapshot.ranks.values() if each.facts.killed_workers]:
         # A launcher ends workers with SIGTERM when the job goes down for other reasons.
         deaths = [each for each in rank.facts.killed_workers if each[2] not in ("Terminated", "Interrupt", "Hangup")]
         if not deaths:
@@ -89,7 +91,7 @@ def _growth(ranks: list[Rank], node: NodeState) -> Iterator[Finding]:
     if free_mb is None:
         return
     for scale, horizon_s in enumerate(_HORIZONS_S):
-        rates = {rank.number: _steady_rate_mb_s(rank.memory_mb[scale]) for rank in ranks if rank.memory_mb}
+        rates = {rank.number: _steady_rate_mb_s(rank.memory_mb[scale]) for rank in ranks}
         rate = sum(rates.values())
         if rate and (left_s := free_mb / rate) < horizon_s:
             culprits = slowdown.leaders(rates, 0.3)

@@ -17,8 +17,8 @@ def check(snapshot: Snapshot) -> Iterator[Finding]:
     # Only a UUID from inside the rank shows where it computes: a stray context is in NVML's list too.
     owners: defaultdict[str, list[int]] = defaultdict(list)
     for rank in snapshot.ranks.values():
-        for uuid in rank.facts.gpus[:1]:
-            owners[uuid].append(rank.number)
+        if rank.facts.gpus:
+            owners[rank.facts.gpus[0]].append(rank.number)
     shared = [ranks for ranks in owners.values() if len(ranks) > 1]
     if shared:
         gpus = snapshot.ranks[shared[0][0]].gpus
@@ -32,6 +32,11 @@ def check(snapshot: Snapshot) -> Iterator[Finding]:
             sorted(number for ranks in shared for number in ranks),
             evidence={"ranks_by_gpu": shared[:8]},
         )
+    if any(gpu.crowded for node in snapshot.nodes.values() for gpu in node.gpus.values()):
+        yield from _foreign(snapshot)
+
+
+def _foreign(snapshot: Snapshot) -> Iterator[Finding]:
     pids: defaultdict[str | None, set[int | None]] = defaultdict(set)
     for rank in snapshot.ranks.values():
         pids[rank.host].add(rank.facts.pid)

@@ -22,7 +22,7 @@ def check(snapshot: Snapshot) -> Iterator[Finding]:
     lost_us = cost.lost_us(causes.STRAGGLE)
     # The time that a rank computed alone, as in evaluation on rank 0, is not in its loss.
     computes_us = {number: sum(tally.compute_us) for number, tally in cost.period.tallies.items() if tally.steady_us}
-    typical = sorted(computes_us, key=lambda number: computes_us[number])[(len(computes_us) - 1) // 2]
+    typical = sorted(computes_us, key=computes_us.__getitem__)[(len(computes_us) - 1) // 2]
     culprits = [
         number
         for number in slowdown.leaders(lost_us, 0.5)

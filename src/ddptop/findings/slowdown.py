@@ -57,8 +57,8 @@ def measure(snapshot: Snapshot, cause: int) -> Slowdown:
     if snapshot.ended or not snapshot.held:
         return Slowdown(snapshot.whole, whole, None, whole)
     # A fault that begins on the second day is a small share of the whole run, yet it matters now.
-    repeated = any(each.events[cause] >= REPEATED for each in snapshot.recent.tallies.values())
-    if repeated and recent >= INFO and recent > _CLEARLY_WORSE * whole:
+    worse = recent >= INFO and recent > _CLEARLY_WORSE * whole
+    if worse and any(each.events[cause] >= REPEATED for each in snapshot.recent.tallies.values()):
         return Slowdown(snapshot.recent, whole, recent, max(recent, snapshot.held[1][cause]))
     return Slowdown(snapshot.whole, whole, None, max(whole, snapshot.held[0][cause]))
 
@@ -73,7 +73,7 @@ def victims(period: Period, culprits: Collection[int]) -> list[int]:
     return [
         number
         for number, parts in period.parts.items()
-        if number not in culprits and parts.peer_wait > 0.5 * INFO * parts.total
+        if number not in culprits and parts.peer_wait > 0.5 * INFO * sum(parts)
     ]
 
 

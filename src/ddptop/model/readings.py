@@ -103,7 +103,8 @@ def _count_gpu(gpu: GpuState, reading: GpuReading) -> None:
         gpu.slowed_mhz += reading.clock_mhz
         gpu.thermal += bool(reasons & _THERMAL_BITS)
         gpu.hardware += not reasons & _THERMAL_BITS
-    foreign = next((each for each in reading.processes if each.foreign), None)
-    if foreign is not None:
-        gpu.crowded += 1
-        gpu.foreign = f"{foreign.foreign} (pid {foreign.pid})"
+    for process in reading.processes:
+        if process.foreign:
+            gpu.crowded += 1
+            gpu.foreign = f"{process.foreign} (pid {process.pid})"
+            break

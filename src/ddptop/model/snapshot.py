@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from functools import cached_property
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -18,7 +19,7 @@ from .state import GpuState, Incident, LineCounts, LoaderState, NodeState, RankS
 STALE_US = 5_000_000
 
 
-class Loader(NamedTuple):
+class Loader(Struct, frozen=True, gc=False):
     facts: LoaderFacts
     state: LoaderState
 
@@ -41,8 +42,8 @@ class Rank(Struct, frozen=True, gc=False):
     loaders: list[Loader]
     gpus: list[GpuState]
     allocator_mb: list[tuple[int, int]]
-    stacks: list[Seen]
-    lines: list[LineCounts]
+    stacks: Sequence[Seen]
+    lines: Sequence[LineCounts]
     memory_mb: list[list[tuple[int, int]]]
     profile: Profile | None
     history: str
@@ -79,16 +80,16 @@ class Snapshot:
     step_times_us: list[int]
     overflows: int
 
-    @property
+    @cached_property
     def steps(self) -> int:
         return max((rank.steps for rank in self.ranks.values()), default=0)
 
-    @property
+    @cached_property
     def unseen(self) -> list[int]:
         """Ranks that the job has and that no reading covers."""
         return [number for number in range(self.world_size or 0) if number not in self.ranks]
 
-    @property
+    @cached_property
     def lost(self) -> list[int]:
         """Ranks whose node has fallen silent while others go on."""
         return [
@@ -151,7 +152,6 @@ def _frozen(node: NodeState) -> NodeState:
 
 def _rank(rank: RankState, node: NodeState, blames: list[int], now_us: int) -> Rank:
     facts, owing = rank.facts, waits.owing_worker(rank)
-    described = {each.id: each for each in facts.loaders}
     return Rank(
         number=facts.rank,
         facts=facts,
@@ -166,19 +166,27 @@ def _rank(rank: RankState, node: NodeState, blames: list[int], now_us: int) -> R
         waiting=rank.waiting,
         blames=blames,
         owing=owing,
-        where=incidents.where_now(rank, owing.id if owing else -1),
-        loaders=[
-            Loader(described.get(number) or LoaderFacts(number), replace(rank.loaders.get(number) or LoaderState()))
-            for number in sorted(described.keys() | rank.loaders.keys())
-        ],
+        where=incidents.where_now(rank, owing.id if owing else -1) if rank.stacks else None,
+        loaders=_loaders(rank),
         gpus=_gpus(facts, node),
         allocator_mb=rank.allocator_mb,
-        stacks=list(map(replace, rank.stacks)),
-        lines=list(map(replace, rank.lines)),
+        stacks=list(map(replace, rank.stacks)) if rank.stacks else (),
+        lines=list(map(replace, rank.lines)) if rank.lines else (),
         memory_mb=rank.memory_mb,
         profile=rank.profile,
         history=rank.history,
     )
+
+
+def _loaders(rank: RankState) -> list[Loader]:
+    described, states = rank.facts.loaders, rank.loaders
+    if len(described) == len(states) == 1 and (state := states.get(described[0].id)):
+        return [Loader(described[0], replace(state))]
+    by_id = {each.id: each for each in described}
+    return [
+        Loader(by_id.get(number) or LoaderFacts(number), replace(states.get(number) or LoaderState()))
+        for number in sorted(by_id.keys() | states.keys())
+    ]
 
 
 def _gpus(facts: RankFacts, node: NodeState) -> list[GpuState]:

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable
-from operator import sub
+from operator import truediv
 
 from ..findings import words
 from ..findings.diagnose import Diagnosis
-from ..model.periods import Parts, Period
+from ..model.periods import Period
 from ..model.snapshot import STALE_US, Rank, Snapshot
 from ..wire import codes
 from . import units
@@ -73,22 +73,25 @@ def rows(diagnosis: Diagnosis, room: int, sort: str = "rank", inverted: bool = F
     return [[number] for number in sorted(numbers, key=lambda each: SORTS[sort](period, each), reverse=inverted)]
 
 
-def _in_fifths(parts: Parts) -> list[float]:
-    fifth_us = (parts.total or 1) / 5
-    return [us / fifth_us for us in parts]
+def _unlike(period: Period) -> dict[int, tuple[int, ...]]:
+    """By how many fifths of its time each of a rank's parts differs from the median rank's."""
+    fifths_us = [(sum(parts) or 1) / 5 for parts in period.parts.values()]
+    columns = []
+    for part_us in zip(*period.parts.values(), strict=True):
+        shares = list(map(truediv, part_us, fifths_us))
+        typical = sorted(shares)[len(shares) // 2]
+        columns.append([0 if -0.5 <= share - typical <= 0.5 else round(share - typical) for share in shares])
+    return dict(zip(period.parts, zip(*columns, strict=True), strict=True))
 
 
 def _grouped(diagnosis: Diagnosis, period: Period) -> list[Row]:
     """Culprits, then the rest in sets of like ranks, the smallest set first."""
     snapshot = diagnosis.snapshot
-    first = culprits(diagnosis)[:_FEW]
-    shares = {number: _in_fifths(parts) for number, parts in period.parts.items()}
-    typical = [sorted(column)[len(column) // 2] for column in zip(*shares.values(), strict=True)]
+    first, unlike = culprits(diagnosis)[:_FEW], _unlike(period)
     alike: defaultdict[object, Row] = defaultdict(list)
     for number, rank in snapshot.ranks.items():
         if number not in first:
             text, for_us = doing(snapshot, rank)
-            stalled = for_us is None or for_us > max(1_000_000, 3 * (rank.usual_step_us or 0))
-            unlike = tuple(map(round, map(sub, shares[number], typical)))
-            alike[text if stalled else "", unlike].append(number)
+            stalled = for_us is None or (for_us > 1_000_000 and for_us > 3 * (rank.usual_step_us or 0))
+            alike[text if stalled else "", unlike[number]].append(number)
     return [[number] for number in first] + sorted(alike.values(), key=len)

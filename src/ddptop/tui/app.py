@@ -20,7 +20,7 @@ from ..wire.errors import UserError
 from . import chrome
 from .keys import KEYS, Help
 from .lines import Lines
-from .panes import VIEWS, Choices, Pane, Stacks
+from .panes import VIEWS, Choices, Overview, Pane, Stacks
 
 _MESSAGE_S = 6
 _QUESTIONS = {
@@ -52,7 +52,6 @@ class Viewer(App[None]):
         self._choices = Choices()
         self._moves: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._closing_down = threading.Event()
-        self._follower = threading.Thread(target=self._follow, daemon=True)
         self._asking = ""
         self._message = ""
         self._message_timer: Timer | None = None
@@ -69,6 +68,7 @@ class Viewer(App[None]):
         yield Input(disabled=True)
 
     def on_mount(self) -> None:
+        self._follower = threading.Thread(target=self._follow, args=[self.query_one(Overview)], daemon=True)
         self._follower.start()
 
     def on_unmount(self) -> None:
@@ -87,7 +87,7 @@ class Viewer(App[None]):
             self._message_timer = self.set_timer(_MESSAGE_S + len(self._message) / 25, self._clear_message)
         self._draw()
 
-    def _follow(self) -> None:
+    def _follow(self, overview: Overview) -> None:
         timeline, changed = self._timeline, True
         try:
             while not self._closing_down.is_set() and not self._done():
@@ -101,7 +101,8 @@ class Viewer(App[None]):
                     changed = True
                 if changed:
                     messages, timeline.messages = timeline.messages, []
-                    self.post_message(Shown(timeline.view(), messages))
+                    overview.prepare(view := timeline.view())
+                    self.post_message(Shown(view, messages))
                     changed = False
         finally:
             if not self._closing_down.is_set():

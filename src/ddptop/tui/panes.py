@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from rich.text import Text
@@ -69,7 +70,8 @@ class Pane(Lines):
 
 
 class Overview(Pane):
-    _made: tuple[View, object, list[rank_rows.Row]] | None = None  # the rows, and what they were made from
+    _options: tuple[int, str, bool, str] | None = None
+    _made: Sequence[tuple[View, object, list[rank_rows.Row]]] = ()  # the latest rows, and what they were made from
 
     def lines(self, view: View) -> list[Text]:
         rows, chosen = self._rows(view)
@@ -83,13 +85,18 @@ class Overview(Pane):
             self.choices.rank = rows[max(0, min(len(rows) - 1, chosen + by))][0] if rows else None
             self.draw()
 
+    def prepare(self, view: View) -> None:
+        """Any thread may do this before the view is shown, so that no key waits for it."""
+        if options := self._options:
+            self._made = [(view, options, rank_rows.rows(view.diagnosis, *options)), *self._made[:1]]
+
     def _rows(self, view: View) -> tuple[list[rank_rows.Row], int]:
         choices = self.choices
-        room = overview.table_room(self.size.height)
-        options = (room, choices.sort, choices.inverted, choices.wanted)
-        if self._made is None or self._made[0] is not view or self._made[1] != options:
-            self._made = (view, options, rank_rows.rows(view.diagnosis, *options))
-        rows = self._made[2]
+        self._options = (overview.table_room(self.size.height), choices.sort, choices.inverted, choices.wanted)
+        rows = next((made[2] for made in self._made if made[0] is view and made[1] == self._options), None)
+        if rows is None:
+            rows = rank_rows.rows(view.diagnosis, *self._options)
+            self._made = [(view, self._options, rows)]
         chosen = next((index for index, row in enumerate(rows) if choices.rank in row), None)
         return rows, overview.first_choice(view.diagnosis, rows) if chosen is None else chosen
 
