@@ -12,11 +12,11 @@ from pathlib import Path
 from statistics import median, quantiles
 
 from figures import cpu_s, peak_mb, verdict
-from generated_job import RANKS_PER_NODE, GeneratedNode
+from generated_job import RANKS_PER_NODE, START_US, GeneratedNode
 from terminal import Terminal
 
 from ddptop.cli import screen
-from ddptop.collect.protocol import Update, Welcome
+from ddptop.collect.protocol import Update, Welcome, frame
 from ddptop.collect.server import Server
 from ddptop.model.state import State
 from ddptop.recording.codec import pack
@@ -28,7 +28,8 @@ from ddptop.wire.runtime import socket_address
 PAST_S = 10
 WARM_UP_S = 35  # from then on the model keeps the last minute beside the whole run, which is more work
 MEASURED_S = 30
-KEYS = 100
+KEYS = 200
+FED_S = WARM_UP_S + MEASURED_S + KEYS // 3
 
 
 def slow_rank(nodes: int) -> int:
@@ -36,22 +37,30 @@ def slow_rank(nodes: int) -> int:
 
 
 def feed(folders: list[Path]) -> None:
-    """Each node ticks once a second, and their ticks are spread over the second as real ones are."""
-    start_us, nodes = time.time_ns() // 1000 - PAST_S * 1_000_000, []
-    for index, folder in enumerate(folders):
+    """Each node ticks once a second, and their ticks are spread over the second as real ones are.
+
+    All are made beforehand: real nodes do not work on the viewer's machine.
+    """
+    welcomes, frames = [], []
+    for index in range(len(folders)):
         node = GeneratedNode(index, len(folders), slow_rank(len(folders)))
-        ticks = node.ticks(start_us=start_us + index * 1_000_000 // len(folders))
-        welcome = Welcome(pack(State()), pack([]), [pack(next(ticks)) for _ in range(PAST_S)], node=node.name)
-        nodes.append((ticks, welcome, Server(str(folder), lambda hello, own=welcome: own, lambda *request: None)))
-    while True:
-        for ticks, welcome, server in nodes:
-            tick = next(ticks)
-            time.sleep(max(0, tick.at_us / 1e6 - time.time()))
-            for _ in range(2):  # a new viewer is accepted, then welcomed
-                server.serve(0)
-            if not any(viewer.hello for viewer in server.viewers):
-                welcome.ticks.append(pack(tick))
-            server.broadcast(Update(tick))
+        ticks = node.ticks(start_us=START_US + index * 1_000_000 // len(folders))
+        welcomes.append(Welcome(pack(State()), pack([]), [pack(next(ticks)) for _ in range(PAST_S)], node=node.name))
+        frames.append([frame(Update(next(ticks))) for _ in range(FED_S)])
+    servers = [
+        Server(str(folder), lambda hello, own=welcome: own, lambda *request: None)
+        for folder, welcome in zip(folders, welcomes, strict=True)
+    ]
+    while not all(server.viewers and server.viewers[0].hello for server in servers):
+        for server in servers:
+            server.serve(0.001)
+    due = time.monotonic()
+    for second in zip(*frames, strict=True):
+        for server, data in zip(servers, second, strict=True):
+            due += 1 / len(servers)
+            time.sleep(max(0, due - time.monotonic()))
+            server.serve(0)
+            server.broadcast_frame(data)
 
 
 def connect(folder: Path) -> Pipe:

@@ -6,6 +6,7 @@ import gc
 import shutil
 import sys
 from collections.abc import Callable
+from contextlib import closing
 
 from rich.console import Console
 
@@ -16,9 +17,11 @@ from .terminal import wants_ascii
 
 def show(timeline: Timeline, done: Callable[[], bool] = lambda: False) -> None:
     from ..tui.app import Viewer
+    from ..tui.loop import new_loop
 
     tune_interpreter()
-    Viewer(timeline, wants_ascii(), done).run()
+    with closing(new_loop()) as loop:
+        Viewer(timeline, wants_ascii(), done).run(loop=loop)
 
 
 def tune_interpreter() -> None:

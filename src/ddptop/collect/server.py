@@ -59,10 +59,12 @@ class Server:
             self.serve(0.05)
 
     def broadcast(self, update: Update) -> None:
-        listening = [viewer for viewer in self.viewers if viewer.hello is not None]
-        data = protocol.frame(update) if listening else b""
-        for viewer in listening:
-            viewer.unsent += data
+        if self.viewers:
+            self.broadcast_frame(protocol.frame(update))
+
+    def broadcast_frame(self, frame: bytes) -> None:
+        for viewer in [each for each in self.viewers if each.hello is not None]:
+            viewer.unsent += frame
             self._flush(viewer)
 
     def send(self, viewer: Viewer, update: Update) -> None:

@@ -83,7 +83,7 @@ def check(snapshot: Snapshot) -> Iterator[Finding]:
     for number, tally in cost.period.tallies.items():
         rank = snapshot.ranks[number]
         for loader in rank.loaders if tally.lost_us[causes.INPUT] else ():
-            if (waits := cost.period.loader(number, loader.facts.id)) and waits.wait_us:
+            if (waits := tally.loaders.get(loader.facts.id)) and waits.wait_us:
                 by_site[loader.facts.where, loader.facts.dataset, loader.facts.num_workers].append(
                     (rank, loader, waits)
                 )

@@ -14,7 +14,7 @@ _NOTABLE = 1 / 3
 def extend(rank: RankState, parts: Parts) -> None:
     """The largest loss marks a beat if it took a third of it. Otherwise compute does."""
     compute_us, *lost_us = map(sub, parts, rank.parts_us or Parts())
-    rank.parts_us, worst_us = tuple(parts), max(lost_us)
+    rank.parts_us, worst_us = parts, max(lost_us)
     if (total_us := compute_us + sum(lost_us)) > 0:
         mark = str(1 + lost_us.index(worst_us) if worst_us >= _NOTABLE * total_us else 0)
     elif rank.facts.clock == "estimate" and rank.now:  # a burst of samples takes a little longer than a beat

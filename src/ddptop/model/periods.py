@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from operator import add
+from operator import add, attrgetter, sub
 from typing import NamedTuple
 
 from ..wire import codes
 from . import causes
 from .spans import PAUSE_FLOOR_US
 from .state import Leg, RankState, State, is_sampled
-from .tally import LoaderTally, Tally, copy_of, loader_minus, minus
+from .tally import Differences, Tally, copy_of, minus
 
+_ZERO = Tally()
+_LOST = attrgetter("lost_us")
 _MAY_WAIT = (codes.BACKWARD, codes.BLOCKED)
 _CAUSES = {
     codes.HOST: (causes.PAUSE,),
@@ -42,18 +44,11 @@ class Parts(NamedTuple):
 
 @dataclass(frozen=True)
 class Period:
-    tallies: dict[int, Tally]  # for their loaders, see `loader`
+    tallies: Mapping[int, Tally]
     parts: dict[int, Parts]
     wall_us: int
     steady_us: int
     costs: list[float]  # by cause: the share of the wall time that removing it would give back
-    ends: dict[int, Tally]  # the readings that it lies between
-    starts: dict[int, Tally]
-
-    def loader(self, rank: int, loader: int) -> LoaderTally | None:
-        end = self.ends[rank].loaders.get(loader)
-        start = self.starts[rank].loaders.get(loader) if rank in self.starts else None
-        return loader_minus(end, start) if end and start else end
 
 
 def periods(state: State, ended_well: bool) -> tuple[Period, Period]:
@@ -92,7 +87,8 @@ def _up_to_now(state: State, rank: RankState, unsettled: Sequence[Leg]) -> Tally
             if rank.warm_up_us is not None and not rank.facts.in_profiler:
                 tally.steady_us += now.for_us
                 lost_us = _with_phase_in_progress(rank, tally, lost_us, phase)
-    tally.lead_us = [lead + slack_us for lead in map(add, tally.lead_us, lost_us)]
+    if slack_us or any(lost_us):
+        tally.lead_us = [lead + slack_us for lead in map(add, tally.lead_us, lost_us)]
     return tally
 
 
@@ -129,14 +125,19 @@ def _with_phase_in_progress(rank: RankState, tally: Tally, lost_us: list[int], p
 
 
 def _period(ends: dict[int, Tally], starts: dict[int, Tally], tails: dict[int, Tail], sampled: bool) -> Period:
-    tallies = {**ends, **{number: minus(ends[number], start) for number, start in starts.items()}}
-    parts = {number: parts_of(tally.phases_us, tally.peer_us, tails.get(number)) for number, tally in tallies.items()}
-    parts = _sampled_parts(tallies) if sampled else parts
-    active = [tally for tally in tallies.values() if tally.steady_us]
-    wall_us = max([sum(tally.phases_us) for tally in tallies.values()], default=0)
-    steady_us = max([tally.steady_us for tally in active], default=0)
-    costs = _sampled_costs(active) if sampled else _costs(active, wall_us)
-    return Period(tallies, parts, wall_us, steady_us, costs, ends, starts)
+    parts, active, wall_us, steady_us = {}, [], 0, 0
+    for number, end in ends.items():
+        start = starts.get(number, _ZERO)
+        phases_us = end.phases_us if start is _ZERO else list(map(sub, end.phases_us, start.phases_us))
+        parts[number] = parts_of(phases_us, end.peer_us - start.peer_us, tails.get(number))
+        wall_us = max(wall_us, sum(phases_us))
+        if end.steady_us != start.steady_us:
+            active.append((end, start))
+            steady_us = max(steady_us, end.steady_us - start.steady_us)
+    tallies = Differences(ends, starts) if starts else ends
+    if sampled:
+        return Period(tallies, _sampled_parts(tallies), wall_us, steady_us, _sampled_costs(tallies))
+    return Period(tallies, parts, wall_us, steady_us, _costs(active, wall_us))
 
 
 def parts_of(phases_us: Sequence[int], peer_us: int, tail_us: Tail | None = None) -> Parts:
@@ -157,7 +158,7 @@ def parts_of(phases_us: Sequence[int], peer_us: int, tail_us: Tail | None = None
     return Parts._make(parts)
 
 
-def _sampled_parts(tallies: dict[int, Tally]) -> dict[int, Parts]:
+def _sampled_parts(tallies: Mapping[int, Tally]) -> dict[int, Parts]:
     """A stack cannot tell backward from the wait at its end. What a rank has more of than any other is waiting."""
     seen = [(tally.phases_us, total) for tally in tallies.values() if (total := sum(tally.phases_us))]
     backward, blocked = (min((us[phase] / total for us, total in seen), default=0) for phase in _MAY_WAIT)
@@ -171,22 +172,31 @@ def _sampled_parts(tallies: dict[int, Tally]) -> dict[int, Parts]:
     return parts
 
 
-def _sampled_costs(tallies: list[Tally]) -> list[float]:
+def _sampled_costs(tallies: Mapping[int, Tally]) -> list[float]:
     """No collective is matched from outside. Ranks move in step, so the job loses what the worst of them does."""
     return [
-        max((each.lost_us[cause] / sum(each.phases_us) for each in tallies), default=0.0)
+        max((each.lost_us[cause] / sum(each.phases_us) for each in tallies.values() if each.steady_us), default=0.0)
         for cause in range(causes.COUNT)
     ]
 
 
-def _costs(tallies: list[Tally], wall_us: int) -> list[float]:
-    if not tallies or not wall_us:
+def _costs(readings: list[tuple[Tally, Tally]], wall_us: int) -> list[float]:
+    """Given each rank's tally at the period's end and at its start."""
+    if not readings or not wall_us:
         return [0.0] * causes.COUNT
-    most_us = [sum(lost) for lost in zip(*(tally.lost_us for tally in tallies), strict=True)]
-    if len(tallies) == 1 or sum(tally.syncs for tally in tallies) > 2 * len(tallies):
-        saved_us = [min(leads) for leads in zip(*(tally.lead_us for tally in tallies), strict=True)]
-        return [max(0.0, min(saved, most, wall_us) / wall_us) for saved, most in zip(saved_us, most_us, strict=True)]
-    # Ranks that hardly meet each have their own pace, and the slowest one sets the job's.
+    if len(readings) > 1 and sum([end.syncs - start.syncs for end, start in readings]) <= 2 * len(readings):
+        return _unsynced_costs([minus(end, start) for end, start in readings])
+    ends, starts = zip(*readings, strict=True)
+    lost, lost_before = ([*map(sum, zip(*map(_LOST, each), strict=True))] for each in (ends, starts))
+    costs = []
+    for cause, most_us in enumerate(map(sub, lost, lost_before)):
+        saved_us = most_us and min([end.lead_us[cause] - start.lead_us[cause] for end, start in readings])
+        costs.append(max(0.0, min(saved_us, most_us, wall_us) / wall_us))
+    return costs
+
+
+def _unsynced_costs(tallies: list[Tally]) -> list[float]:
+    """Ranks that hardly meet each have their own pace, and the slowest one sets the job's."""
     paces = [(sum(each.phases_us) - each.peer_us, each, max(1, each.steps or each.batches)) for each in tallies]
     slowest = max(1e-9, *(busy_us / count for busy_us, _, count in paces))
     return [

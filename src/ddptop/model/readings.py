@@ -58,7 +58,7 @@ def fold_memory(rank: RankState) -> None:
         series = rank.memory_mb[scale]
         if not series or rank.at_us - series[-1][0] > step_us - 100_000:
             rows = [row for loader in rank.loaders.values() for row in loader.workers]
-            workers_mb = sum(row.usage.memory_mb or 0 for row in rows if row.usage)
+            workers_mb = sum([row.usage.memory_mb or 0 for row in rows if row.usage])
             rank.memory_mb = rank.memory_mb.copy()  # snapshots share the old one
             rank.memory_mb[scale] = [*series[1 - _MEMORY_POINTS :], (rank.at_us, rank.usage.memory_mb + workers_mb)]
 

@@ -114,13 +114,16 @@ def take_snapshot(
     codes = [end.exit_code for end in ends]
     exit_code = next((code for code in codes if code), 0 if ended and None not in codes else None)
     sizes = [rank.facts.world_size for rank in state.ranks.values() if rank.facts.world_size]
+    by_uuid = {(name, gpu.facts.uuid): gpu for name, node in nodes.items() for gpu in node.gpus.values()}
     chains: dict[tuple[int, ...], list[int]] = {}
     ranks = {}
     for number, rank in sorted(state.ranks.items()):
         key = tuple(rank.waits_for)
         if key not in chains:
             chains[key] = waits.chain_ends(lambda each: state.ranks[each].waits_for, key) or rank.waits_for
-        ranks[number] = _rank(rank, nodes.get(rank.node) or NodeState(), chains[key], now_us)
+        node = nodes.get(rank.node) or NodeState()
+        gpus = [gpu for uuid in rank.facts.gpus if (gpu := by_uuid.get((rank.node, uuid)))]
+        ranks[number] = _rank(rank, node, gpus or _gpus_by_pid(rank.facts.pid, node), chains[key], now_us)
     return Snapshot(
         job=state.job or JobFacts(""),
         attempt=state.attempt,
@@ -150,7 +153,7 @@ def _frozen(node: NodeState) -> NodeState:
     return node
 
 
-def _rank(rank: RankState, node: NodeState, blames: list[int], now_us: int) -> Rank:
+def _rank(rank: RankState, node: NodeState, gpus: list[GpuState], blames: list[int], now_us: int) -> Rank:
     facts, owing = rank.facts, waits.owing_worker(rank)
     return Rank(
         number=facts.rank,
@@ -168,7 +171,7 @@ def _rank(rank: RankState, node: NodeState, blames: list[int], now_us: int) -> R
         owing=owing,
         where=incidents.where_now(rank, owing.id if owing else -1) if rank.stacks else None,
         loaders=_loaders(rank),
-        gpus=_gpus(facts, node),
+        gpus=gpus,
         allocator_mb=rank.allocator_mb,
         stacks=list(map(replace, rank.stacks)) if rank.stacks else (),
         lines=list(map(replace, rank.lines)) if rank.lines else (),
@@ -189,11 +192,6 @@ def _loaders(rank: RankState) -> list[Loader]:
     ]
 
 
-def _gpus(facts: RankFacts, node: NodeState) -> list[GpuState]:
-    by_uuid = [gpu for uuid in facts.gpus for gpu in node.gpus.values() if gpu.facts.uuid == uuid]
-    # Without a UUID from inside the rank, or with that of a MIG slice, NVML's process lists must do.
-    return by_uuid or [
-        gpu
-        for gpu in node.gpus.values()
-        if gpu.reading and any(each.pid == facts.pid for each in gpu.reading.processes)
-    ]
+def _gpus_by_pid(pid: int | None, node: NodeState) -> list[GpuState]:
+    """Without a UUID from inside the rank, or with that of a MIG slice, NVML's process lists must do."""
+    return [gpu for gpu in node.gpus.values() if gpu.reading and any(each.pid == pid for each in gpu.reading.processes)]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator, Mapping
 from functools import lru_cache
 from operator import sub
 
@@ -55,7 +56,7 @@ class Tally(Struct, omit_defaults=True, gc=False):
 
 
 def minus(later: Tally, earlier: Tally) -> Tally:
-    """Spelled out, as it runs for every rank each second. The loaders, which are seldom asked for, are left out."""
+    """Spelled out, as it can run for every rank each second."""
     return Tally(
         list(map(sub, later.phases_us, earlier.phases_us)),
         later.peer_us - earlier.peer_us,
@@ -72,10 +73,11 @@ def minus(later: Tally, earlier: Tally) -> Tally:
         later.extra_syncs - earlier.extra_syncs,
         later.lone_batches - earlier.lone_batches,
         list(map(sub, later.compute_us, earlier.compute_us)),
+        {key: _loader_minus(each, earlier.loaders.get(key) or LoaderTally()) for key, each in later.loaders.items()},
     )
 
 
-def loader_minus(later: LoaderTally, earlier: LoaderTally) -> LoaderTally:
+def _loader_minus(later: LoaderTally, earlier: LoaderTally) -> LoaderTally:
     return LoaderTally(
         later.batches - earlier.batches,
         later.wait_us - earlier.wait_us,
@@ -90,6 +92,27 @@ def loader_minus(later: LoaderTally, earlier: LoaderTally) -> LoaderTally:
         later.read_kb_s - earlier.read_kb_s,
         later.readings - earlier.readings,
     )
+
+
+class Differences(Mapping[int, Tally]):
+    """Each rank's tally between two readings. One is worked out when it is asked for, as most never are."""
+
+    def __init__(self, ends: dict[int, Tally], starts: dict[int, Tally]) -> None:
+        self._ends = ends
+        self._starts = starts
+        self._known: dict[int, Tally] = {}
+
+    def __getitem__(self, rank: int) -> Tally:
+        if rank not in self._known:
+            end, start = self._ends[rank], self._starts.get(rank)
+            self._known[rank] = end if start is None else minus(end, start)
+        return self._known[rank]
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(self._ends)
+
+    def __len__(self) -> int:
+        return len(self._ends)
 
 
 def copy_of(tally: Tally) -> Tally:

@@ -87,7 +87,7 @@ def _describe(snapshot: Snapshot, rank: Rank, loader: Loader) -> list[Text]:
     if facts.epochs:
         title.append(f", pass {facts.epochs:,}")
     figures = []
-    if tally := period.loader(rank.number, facts.id):
+    if tally := period.tallies[rank.number].loaders.get(facts.id):
         figures.append(f"waited for {units.share(tally.wait_us, period.parts[rank.number].total)} of the time")
         if fetches := sum(tally.fetches.values()):
             figures.append(

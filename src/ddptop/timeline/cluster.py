@@ -138,7 +138,8 @@ class Cluster(Watched):
         beat_us = self.model.state.beat_us
         for key, _ in self._selector.select(max(0, deadline - time.monotonic())):
             self._read(key.data)
-            if self.model.state.beat_us != beat_us:  # until the next tick, a snapshot can use the beat's work
+            # Until the next tick, a snapshot can use the beat's work.
+            if self.model.state.beat_us != beat_us or time.monotonic() > deadline:
                 return
         if self._recaps is None:
             self._resting_until = time.monotonic() + min(_REST_S, len(self._hosts) * _REST_PER_HOST_S)

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import queue
 import threading
+import time
 from collections.abc import Callable
 from typing import ClassVar
 
+from textual import events
 from textual.app import App, ComposeResult
 from textual.binding import BindingType
 from textual.message import Message
@@ -23,6 +25,7 @@ from .lines import Lines
 from .panes import VIEWS, Choices, Overview, Pane, Stacks
 
 _MESSAGE_S = 6
+_DRAWING_S = 0.04
 _QUESTIONS = {
     "filter": "Filter: ranks (3, 0-7), a host, or any text",
     "go": "Go to: a step (1200), or a time (03:15:20, 90s)",
@@ -52,6 +55,7 @@ class Viewer(App[None]):
         self._choices = Choices()
         self._moves: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._closing_down = threading.Event()
+        self._drawing_until = 0.0
         self._asking = ""
         self._message = ""
         self._message_timer: Timer | None = None
@@ -75,8 +79,13 @@ class Viewer(App[None]):
         self._closing_down.set()
         self._follower.join(timeout=6)
 
+    async def on_event(self, event: events.Event) -> None:
+        if isinstance(event, events.Key):
+            self._drawing_until = time.monotonic() + _DRAWING_S
+        await super().on_event(event)
+
     def on_resize(self) -> None:
-        self.call_after_refresh(self._draw)
+        self.call_after_refresh(self._draw, whole=True)
 
     def on_shown(self, shown: Shown) -> None:
         self.view = shown.view
@@ -85,45 +94,57 @@ class Viewer(App[None]):
             if self._message_timer is not None:
                 self._message_timer.stop()
             self._message_timer = self.set_timer(_MESSAGE_S + len(self._message) / 25, self._clear_message)
-        self._draw()
+        self._draw(whole=True)
 
     def _follow(self, overview: Overview) -> None:
         timeline, changed = self._timeline, True
         try:
             while not self._closing_down.is_set() and not self._done():
                 try:
-                    while not self._moves.empty():
-                        changed = True
-                        self._moves.get()()
-                    changed = changed or timeline.poll(0.02)
+                    changed = self._make_moves() or changed or timeline.poll(0.02)
                 except UserError as error:
                     timeline.messages.append(str(error))
                     changed = True
                 if changed:
                     messages, timeline.messages = timeline.messages, []
                     overview.prepare(view := timeline.view())
+                    self._drawing_until = time.monotonic() + _DRAWING_S
                     self.post_message(Shown(view, messages))
                     changed = False
         finally:
             if not self._closing_down.is_set():
                 self.call_later(self.exit)
 
+    def _make_moves(self) -> bool:
+        """While the screen is being drawn, this thread rests here and leaves it the GIL."""
+        try:
+            move = self._moves.get(timeout=max(0, self._drawing_until - time.monotonic()))
+        except queue.Empty:
+            return False
+        move()
+        while not self._moves.empty():
+            self._moves.get()()
+        return True
+
     @property
     def _pane(self) -> Pane:
         return self.query_one(f"#{self.query_one(ContentSwitcher).current}", Pane)
 
-    def _draw(self) -> None:
+    def _draw(self, whole: bool = False) -> None:
+        """`whole` is for a new view or size. No key changes the first line or the timeline by itself."""
         if not self.is_running or self._closing_down.is_set():
             return
         view, width, pane = self.view, self.size.width, self._pane
         self.query_one("#tabs", Lines).show([chrome.tabs(view, VIEWS, pane.id, self._choices)])
         foot = wrapped(self._message, width, style="bold", most=4) if self._message else [chrome.keys(view, width)]
         keys = self.query_one("#keys", Lines)
-        keys.styles.height = len(foot)
+        if keys.size.height != len(foot):
+            keys.styles.height = len(foot)
         keys.show(foot)
         if view is not None:
-            self.query_one("#status", Lines).show([chrome.status_line(view, width)])
-            self.query_one("#timeline", Lines).show([chrome.timeline(view, width)])
+            if whole:
+                self.query_one("#status", Lines).show([chrome.status_line(view, width)])
+                self.query_one("#timeline", Lines).show([chrome.timeline(view, width)])
             pane.draw(view)
 
     def _clear_message(self) -> None:

@@ -1,10 +1,12 @@
-"""A widget that shows prepared lines. On the Line API, only the lines in view cost anything to draw."""
+"""A widget that shows prepared lines. Only those that are in view and have changed cost anything to draw."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
+from rich.style import Style
 from rich.text import Text
+from textual.geometry import Region, Size
 from textual.strip import Strip
 from textual.widget import Widget
 
@@ -17,21 +19,48 @@ class Lines(Widget):
         self.top = 0
         self.ascii_only = ascii_only
         self._lines: Sequence[Text] = ()
+        self._drawn: dict[int, tuple[Text, Strip]] = {}  # by row
+        self._base = Style()
+
+    @property
+    def room(self) -> Size:
+        return self.size
 
     def show(self, lines: Sequence[Text]) -> None:
+        width, height = self.room
         self._lines = lines
-        self.top = max(0, min(self.top, len(lines) - self.size.height))
-        self.refresh()
+        self.top = max(0, min(self.top, len(lines) - height))
+        changed = [
+            y for y in range(height) if y not in self._drawn or not _same(self._drawn[y][0], self._text(y, height))
+        ]
+        if changed:
+            self.refresh(*(Region(0, y, width, 1) for y in changed))
+
+    def render_lines(self, crop: Region) -> list[Strip]:
+        if (base := self.rich_style) != self._base:
+            self._base, self._drawn = base, {}
+        return super().render_lines(crop)
 
     def render_line(self, y: int) -> Strip:
-        width, index = self.size.width, self.top + y
-        text = self._lines[index].copy() if index < len(self._lines) else Text()
-        if self.size.height > 1 and y == self.size.height - 1 and index + 1 < len(self._lines):
-            text = Text(f" ▾ {len(self._lines) - index} more lines", "dim")
+        width, height = self.size
+        text, drawn = self._text(y, height), self._drawn.get(y)
+        if drawn is None or drawn[1].cell_length != width or not _same(drawn[0], text):
+            drawn = self._drawn[y] = text, self._strip(text.copy(), width)
+        return drawn[1]
+
+    def _text(self, y: int, height: int) -> Text:
+        index, count = self.top + y, len(self._lines)
+        if height > 1 and y == height - 1 and index + 1 < count:
+            return Text(f" ▾ {count - index} more lines", "dim")
+        return self._lines[index] if index < count else Text()
+
+    def _strip(self, text: Text, width: int) -> Strip:
         text = glyphs.fit(text, width)
         if self.ascii_only:
             text = glyphs.in_ascii(text)
         text.stylize_before(text.style)
-        return (
-            Strip(text.render(self.app.console)).apply_style(self.rich_style).adjust_cell_length(width, self.rich_style)
-        )
+        return Strip(text.render(self.app.console)).apply_style(self._base).adjust_cell_length(width, self._base)
+
+
+def _same(one: Text, other: Text) -> bool:
+    return one == other and one.style == other.style

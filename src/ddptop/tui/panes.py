@@ -4,9 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import cast
 
 from rich.text import Text
 from textual import events
+from textual.geometry import Size
+from textual.widget import Widget
 
 from ..model.snapshot import Rank
 from ..present import overview, rank_rows
@@ -36,10 +39,17 @@ class Pane(Lines):
         super().__init__(name, ascii_only)
         self.choices = choices
         self.view: View | None = None
+        self._drawn_for = Size()
+
+    @property
+    def room(self) -> Size:
+        """A pane has no size while it is hidden, and must not come back with what it last showed."""
+        return cast(Widget, self.parent).size
 
     def draw(self, view: View | None = None) -> None:
         self.view = view or self.view
-        if self.view is not None and self.size.width:
+        if self.view is not None and self.room.width:
+            self._drawn_for = self.room
             self.show(self.lines(self.view))
 
     def lines(self, view: View) -> list[Text]:
@@ -50,7 +60,8 @@ class Pane(Lines):
         self.draw()
 
     def on_resize(self) -> None:
-        self.draw()
+        if self.room != self._drawn_for:
+            self.draw()
 
     def on_mouse_scroll_down(self, event: events.MouseScrollDown) -> None:
         self.move(1)
@@ -77,7 +88,7 @@ class Overview(Pane):
         rows, chosen = self._rows(view)
         if rows:
             self.choices.shown_rank = rows[chosen][0]
-        return overview.overview(view.diagnosis, rows, chosen, view.notices, self.size.width, self.size.height)
+        return overview.overview(view.diagnosis, rows, chosen, view.notices, self.room.width, self.room.height)
 
     def move(self, by: int) -> None:
         if self.view is not None:
@@ -92,7 +103,7 @@ class Overview(Pane):
 
     def _rows(self, view: View) -> tuple[list[rank_rows.Row], int]:
         choices = self.choices
-        self._options = (overview.table_room(self.size.height), choices.sort, choices.inverted, choices.wanted)
+        self._options = (overview.table_room(self.room.height), choices.sort, choices.inverted, choices.wanted)
         rows = next((made[2] for made in self._made if made[0] is view and made[1] == self._options), None)
         if rows is None:
             rows = rank_rows.rows(view.diagnosis, *self._options)
@@ -104,7 +115,7 @@ class Overview(Pane):
 class Loaders(Pane):
     def lines(self, view: View) -> list[Text]:
         ranks = self.ranks(view)
-        lines = loaders_view(view.diagnosis.snapshot, ranks[:_MAX_RANKS_LISTED], self.size.width)
+        lines = loaders_view(view.diagnosis.snapshot, ranks[:_MAX_RANKS_LISTED], self.room.width)
         if len(ranks) > _MAX_RANKS_LISTED:
             lines.append(Text(f" and {len(ranks) - _MAX_RANKS_LISTED:,} more ranks; / chooses among them", "dim"))
         return lines
@@ -121,12 +132,12 @@ class Kernels(Pane):
     def lines(self, view: View) -> list[Text]:
         profiles = [rank.profile for rank in view.diagnosis.snapshot.ranks.values() if rank.profile]
         number = next((rank.number for rank in self.ranks(view) if rank.profile), self.choices.shown_rank)
-        return [Text.assemble(" ", line) for line in kernel_lines(profiles, number, self.size.width - 1)]
+        return [Text.assemble(" ", line) for line in kernel_lines(profiles, number, self.room.width - 1)]
 
 
 class Findings(Pane):
     def lines(self, view: View) -> list[Text]:
-        return findings_view(view.diagnosis, view.notices, self.size.width)
+        return findings_view(view.diagnosis, view.notices, self.room.width)
 
 
 class Output(Pane):
@@ -139,10 +150,10 @@ class Output(Pane):
             return [
                 Text(" No output to show. It appears here when it goes to a file, or `ddptop run` shows this view.")
             ]
-        width, wanted = max(1, self.size.width), self.choices.wanted.lower()
+        width, wanted = max(1, self.room.width), self.choices.wanted.lower()
         kept = [line for line in view.output if wanted in line.lower()]
         rows = [line[start : start + width] for line in kept for start in range(0, len(line) or 1, width)]
-        self.following = self.following or self.top >= len(rows) - self.size.height
+        self.following = self.following or self.top >= len(rows) - self.room.height
         if self.following:
             self.top = len(rows)
         return [Text(row) for row in rows]
