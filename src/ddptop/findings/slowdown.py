@@ -70,11 +70,7 @@ def leaders(amounts: Mapping[int, float], fraction: float) -> list[int]:
 
 
 def victims(period: Period, culprits: Collection[int]) -> list[int]:
-    return [
-        number
-        for number, parts in period.parts.items()
-        if number not in culprits and parts.peer_wait > 0.5 * INFO * sum(parts)
-    ]
+    return [number for number, share in period.peer_shares.items() if share > 0.5 * INFO and number not in culprits]
 
 
 def chain(period: Period, culprits: Collection[int]) -> str:

@@ -13,10 +13,10 @@ _NOTABLE = 1 / 3
 
 def extend(rank: RankState, parts: Parts) -> None:
     """The largest loss marks a beat if it took a third of it. Otherwise compute does."""
-    compute_us, *lost_us = map(sub, parts, rank.parts_us or Parts())
-    rank.parts_us, worst_us = parts, max(lost_us)
-    if (total_us := compute_us + sum(lost_us)) > 0:
-        mark = str(1 + lost_us.index(worst_us) if worst_us >= _NOTABLE * total_us else 0)
+    gains_us = list(map(sub, parts, rank.parts_us or Parts()))
+    rank.parts_us, worst_us, total_us = parts, max(gains_us[1:]), sum(gains_us)
+    if total_us > 0:
+        mark = str(gains_us.index(worst_us, 1)) if worst_us >= _NOTABLE * total_us else "0"
     elif rank.facts.clock == "estimate" and rank.now:  # a burst of samples takes a little longer than a beat
         mark = rank.history[-1:]
     else:

@@ -58,7 +58,7 @@ class Model:
             readings.fold_lines(self._rank(lines.rank, tick), lines)
         for profile in tick.profiles:
             self._rank(profile.rank, tick).profile = profile
-        ranks = [self._rank(each.rank, tick) for each in tick.ranks]
+        ranks = [state.ranks.get(each.rank) or self._rank(each.rank, tick) for each in tick.ranks]
         self._fold_spans(ranks, tick)
         for rank, each in zip(ranks, tick.ranks, strict=True):
             self._fold_present(rank, each, tick.at_us)
@@ -143,8 +143,8 @@ class Model:
             rank.flight = []
         rank.at_us, rank.now, rank.usage = at_us, now, tick.usage
         rank.allocator_mb = tick.allocator_mb or rank.allocator_mb
-        if now and now.sync and now.sync.op not in codes.UNMATCHED_OPS:
-            rank.entered[now.sync.group] = max(now.sync.seq, rank.entered.get(now.sync.group, 0))
+        if now and (sync := now.sync) and sync.op not in codes.UNMATCHED_OPS:
+            rank.entered[sync.group] = max(sync.seq, rank.entered.get(sync.group, 0))
         if tick.usage and (tick.usage.io_kb_s or 0) > readings.MOVING_KB_S:
             rank.moved_us[-1] = at_us
         for loader in tick.loaders:
@@ -171,11 +171,12 @@ class Model:
             for rank in state.ranks.values():
                 rank.marks = [*rank.marks[-1:], copy_of(rank.tally)] if rank.marks else [Tally(), copy_of(rank.tally)]
         self._periods = periods(state, self._ended_well())
-        for number, parts in self._periods[0].parts.items():
-            history.extend(state.ranks[number], parts)
-        for number, tally in self._periods[0].tallies.items():
+        whole = self._periods[0]
+        for number, rank in state.ranks.items():
+            history.extend(rank, whole.parts[number])
+            tally = whole.tallies[number]
             for key in tally.loaders if len(tally.loaders) > 1 else ():
-                loader = spans.loader_of(state.ranks[number], key)
+                loader = spans.loader_of(rank, key)
                 loader.held_share = _hold(share_of_waits(tally, key), loader.held_share)
         state.held = [
             list(map(_hold, period.costs, helds))

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from operator import add, attrgetter, sub
 from typing import NamedTuple
 
@@ -49,6 +50,10 @@ class Period:
     wall_us: int
     steady_us: int
     costs: list[float]  # by cause: the share of the wall time that removing it would give back
+
+    @cached_property
+    def peer_shares(self) -> dict[int, float]:
+        return {number: parts.peer_wait / (sum(parts) or 1) for number, parts in self.parts.items()}
 
 
 def periods(state: State, ended_well: bool) -> tuple[Period, Period]:
@@ -125,15 +130,15 @@ def _with_phase_in_progress(rank: RankState, tally: Tally, lost_us: list[int], p
 
 
 def _period(ends: dict[int, Tally], starts: dict[int, Tally], tails: dict[int, Tail], sampled: bool) -> Period:
-    parts, active, wall_us, steady_us = {}, [], 0, 0
+    parts, active, walls_us = {}, [], [0]
     for number, end in ends.items():
         start = starts.get(number, _ZERO)
         phases_us = end.phases_us if start is _ZERO else list(map(sub, end.phases_us, start.phases_us))
         parts[number] = parts_of(phases_us, end.peer_us - start.peer_us, tails.get(number))
-        wall_us = max(wall_us, sum(phases_us))
+        walls_us.append(sum(phases_us))
         if end.steady_us != start.steady_us:
             active.append((end, start))
-            steady_us = max(steady_us, end.steady_us - start.steady_us)
+    wall_us, steady_us = max(walls_us), max([end.steady_us - start.steady_us for end, start in active], default=0)
     tallies = Differences(ends, starts) if starts else ends
     if sampled:
         return Period(tallies, _sampled_parts(tallies), wall_us, steady_us, _sampled_costs(tallies))

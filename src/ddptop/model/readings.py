@@ -56,11 +56,12 @@ def fold_memory(rank: RankState) -> None:
     rank.memory_mb = rank.memory_mb or [[] for _ in _MEMORY_STEPS_US]
     for scale, step_us in enumerate(_MEMORY_STEPS_US):
         series = rank.memory_mb[scale]
-        if not series or rank.at_us - series[-1][0] > step_us - 100_000:
-            rows = [row for loader in rank.loaders.values() for row in loader.workers]
-            workers_mb = sum([row.usage.memory_mb or 0 for row in rows if row.usage])
-            rank.memory_mb = rank.memory_mb.copy()  # snapshots share the old one
-            rank.memory_mb[scale] = [*series[1 - _MEMORY_POINTS :], (rank.at_us, rank.usage.memory_mb + workers_mb)]
+        if series and rank.at_us - series[-1][0] <= step_us - 100_000:
+            return  # and a coarser series waits for it
+        usages = [row.usage for loader in rank.loaders.values() for row in loader.workers]
+        total_mb = rank.usage.memory_mb + sum([usage.memory_mb or 0 for usage in usages if usage])
+        rank.memory_mb = rank.memory_mb.copy()  # snapshots share the old one
+        rank.memory_mb[scale] = [*series[1 - _MEMORY_POINTS :], (rank.at_us, total_mb)]
 
 
 def fold_node(node: NodeState, tick: Tick, training: bool) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from ..wire import codes
-from ..wire.samples import Span
+from ..wire.samples import Span, Sync
 from . import causes, incidents
 from .state import Incident, Leg, LoaderState, RankState, Stretch
 from .tally import LoaderTally
@@ -40,9 +40,10 @@ def fold(rank: RankState, span: Span, end_us: int, report: Callable[[Incident], 
         for phase in range(_USUAL_PHASES, min(len(own_us), codes.PHASES)):
             phases_us[phase] += own_us[phase]
     if compute or waited:
-        rank.work += 1
+        work = rank.work = rank.work + 1
         rank.tail_us = (0, 0, 0)
     else:
+        work = -rank.work
         comm_us, peer_us, host_us = rank.tail_us
         rank.tail_us = (comm_us, peer_us, host_us + total - blocked)
     stretch.busy_us += total - blocked
@@ -71,9 +72,12 @@ def fold(rank: RankState, span: Span, end_us: int, report: Callable[[Incident], 
         _count_progress(rank, steps, batches)
     if optimizer or steps:
         rank.gradient_bytes = None
-    if sync is None and not blocked:
-        return None
-    return _end_leg(rank, span, blocked, end_us, rank.work if compute or waited else -rank.work)
+    if sync is not None and sync.group and sync.op not in codes.UNMATCHED_OPS:
+        return _end_leg(rank, sync, blocked, end_us, work)
+    if blocked:
+        wait_us = unmatched_wait_us(rank, span)
+        add_blocked(rank, blocked - wait_us, wait_us, work)
+    return None
 
 
 def loader_of(rank: RankState, loader: int) -> LoaderState:
@@ -171,13 +175,7 @@ def unmatched_wait_us(rank: RankState, span: Span) -> int:
     return blocked_us if span.sync is None and rank.waits_for and rank.now and blocked_us >= rank.now.for_us else 0
 
 
-def _end_leg(rank: RankState, span: Span, blocked_us: int, end_us: int, work: int) -> Leg | None:
-    sync = span.sync
-    if sync is None or not sync.group or sync.op in codes.UNMATCHED_OPS:
-        if blocked_us:
-            wait_us = unmatched_wait_us(rank, span)
-            add_blocked(rank, blocked_us - wait_us, wait_us, work)
-        return None
+def _end_leg(rank: RankState, sync: Sync, blocked_us: int, end_us: int, work: int) -> Leg:
     group, seq, op, nbytes = sync
     if seq > rank.entered.setdefault(group, 0):
         rank.entered[group] = seq

@@ -208,4 +208,4 @@ class State(Struct, omit_defaults=True, gc=False):
 
 def is_sampled(state: State) -> bool:
     """Whether its figures are estimates from stack samples."""
-    return any(rank.facts.clock == "estimate" for rank in state.ranks.values())
+    return "estimate" in [rank.facts.clock for rank in state.ranks.values()]

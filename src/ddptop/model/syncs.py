@@ -33,7 +33,7 @@ class Syncs:
         self._report = report
 
     def arrive(self, rank: int, leg: Leg) -> None:
-        group, seq, _, _ = leg.sync
+        group, seq = leg.sync[:2]
         try:
             legs = self._state.pending[group][seq]
         except KeyError:
@@ -65,14 +65,20 @@ class Syncs:
         culprit = self._end_of_chain(last, group, longest_us)
         members, stretches = [ranks[number] for number in legs], [leg.stretch for leg in legs.values()]
         compared = len(legs) > 1 and not any(map(_UNSTEADY, stretches))
+        counted = compared and whole  # with ranks unseen, the shortest block may itself have been a wait for one
         for rank, leg, wait_us in zip(members, legs.values(), waits_us, strict=True):
-            comm_us = leg.blocked_us - wait_us
+            comm_us, tally = leg.blocked_us - wait_us, rank.tally
             add_blocked(rank, comm_us, wait_us, leg.work)
             leg.wait_us, leg.culprit = wait_us, culprit
             rank.held_up = (group, culprit, wait_us)
-            # With ranks unseen, the shortest block may itself have been a wait for one of them.
-            if compared and whole:
-                _count_transfer(rank.tally, leg, comm_us)
+            if counted:
+                tally.syncs += 1
+                tally.sync_bytes += leg.sync.nbytes
+                tally.lost_us[causes.TRANSFER] += comm_us
+                leg.stretch.lost_us[causes.TRANSFER] += comm_us
+                if leg.extra:
+                    tally.extra_syncs += 1
+                    _lose(tally, leg.stretch, causes.EXTRA_SYNC, comm_us)
         if culprit in ranks:
             ranks[culprit].tally.caused_us += sum(waits_us)
         tallies = [rank.tally for rank in members]
@@ -114,16 +120,6 @@ def _waits(legs: Legs, rooted: bool) -> tuple[int, list[int]]:
     stays_us = [leg.blocked_us for leg in legs.values()]
     shortest_us = min(stays_us)
     return list(legs)[stays_us.index(shortest_us)], [us - shortest_us for us in stays_us]
-
-
-def _count_transfer(tally: Tally, leg: Leg, comm_us: int) -> None:
-    tally.syncs += 1
-    tally.sync_bytes += leg.sync.nbytes
-    tally.lost_us[causes.TRANSFER] += comm_us
-    leg.stretch.lost_us[causes.TRANSFER] += comm_us
-    if leg.extra:
-        tally.extra_syncs += 1
-        _lose(tally, leg.stretch, causes.EXTRA_SYNC, comm_us)
 
 
 def _compare(tallies: list[Tally], stretches: list[Stretch]) -> None:

@@ -16,6 +16,7 @@ from .heading import shown_period
 
 Row = list[int]  # ranks that are alike; the first stands for them
 _FEW = 8
+_STALL_US = 1_000_000
 
 
 def _share(index: int) -> Callable[[Period, int], float]:
@@ -84,6 +85,11 @@ def _unlike(period: Period) -> dict[int, tuple[int, ...]]:
     return dict(zip(period.parts, zip(*columns, strict=True), strict=True))
 
 
+def _stalled_in(snapshot: Snapshot, rank: Rank) -> str:
+    text, for_us = doing(snapshot, rank)
+    return text if for_us is None or for_us > max(_STALL_US, 3 * (rank.usual_step_us or 0)) else ""
+
+
 def _grouped(diagnosis: Diagnosis, period: Period) -> list[Row]:
     """Culprits, then the rest in sets of like ranks, the smallest set first."""
     snapshot = diagnosis.snapshot
@@ -91,7 +97,6 @@ def _grouped(diagnosis: Diagnosis, period: Period) -> list[Row]:
     alike: defaultdict[object, Row] = defaultdict(list)
     for number, rank in snapshot.ranks.items():
         if number not in first:
-            text, for_us = doing(snapshot, rank)
-            stalled = for_us is None or (for_us > 1_000_000 and for_us > 3 * (rank.usual_step_us or 0))
-            alike[text if stalled else "", unlike[number]].append(number)
+            moving = rank.now is not None and max(rank.now.for_us, rank.age_us) <= _STALL_US
+            alike["" if moving else _stalled_in(snapshot, rank), unlike[number]].append(number)
     return [[number] for number in first] + sorted(alike.values(), key=len)

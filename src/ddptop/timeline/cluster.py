@@ -27,6 +27,7 @@ from .sources import open_recording
 from .watched import Watched
 
 _PAST_NODE_S = 2000  # seconds of the past to ask for, over all nodes: a few seconds' work
+_DETAILED_HOSTS = 16  # beyond these, the workers of a rank that does not starve are listed every few seconds
 _GATHER_S = 10
 _TEND_S = 0.25
 _REST_PER_HOST_S, _REST_S = 0.003, 0.3
@@ -39,6 +40,7 @@ class Cluster(Watched):
         super().__init__()
         allow_many_files()
         self._selector = selectors.DefaultSelector()
+        detailed = detailed and len(openers) <= _DETAILED_HOSTS
         hello = Hello(detailed, past_s=max(1, min(KEPT_S, _PAST_NODE_S // len(openers))))
         self._hosts = [Host(name, opener, hello, self._selector) for name, opener in openers.items()]
         self._merge: Merge | None = None

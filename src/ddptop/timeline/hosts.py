@@ -57,7 +57,7 @@ class Host:
             return []
         greeted = self._inbox.greeted
         try:
-            data = self._pipe.connection.recv(1 << 20)
+            data = self._pipe.connection.recv(1 << 16)
             updates = [unpack(frame, Update) for frame in self._inbox.feed(data)]
         except BlockingIOError:
             return []
