@@ -42,7 +42,7 @@ class Node:
         self._epoch_us = time.time_ns() // 1000 - time.monotonic_ns() // 1000
 
     def poll(self) -> None:
-        self.roster.poll()
+        self.roster.glance()
         self.stacks.poll(self.roster.ranks)
 
     def ask_for_queues(self) -> None:

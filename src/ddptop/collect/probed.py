@@ -6,6 +6,7 @@ import os
 import time
 from collections import deque
 from dataclasses import dataclass, field
+from operator import sub
 from typing import Any, TypeVar
 
 import msgspec
@@ -19,6 +20,8 @@ from .process import RankProcess
 from .workers import Loader, QueueRow
 
 T = TypeVar("T")
+_UNREAD_AT_MOST = ring.RANK.capacity // 32
+_FEW_STEPS = 3
 _TOTALS = slice(-1 - codes.PHASES, -1)  # of a record or a slot
 
 
@@ -82,7 +85,7 @@ class ProbedRank(RankProcess):
     @property
     def usual_step_s(self) -> float | None:
         steps = sorted(self._recent_steps_us)
-        return steps[len(steps) // 3] / 1e6 if len(steps) > 2 else None
+        return steps[len(steps) // 3] / 1e6 if len(steps) >= _FEW_STEPS else None
 
     @property
     def since_ns(self) -> int | None:
@@ -97,22 +100,27 @@ class ProbedRank(RankProcess):
             return False
         return slot is not None and slot[0] == since_ns
 
-    def poll(self) -> None:
-        """Read the ring. Raises DamagedRing."""
+    def glance(self) -> None:
+        """Between ticks, only what cannot wait: new workers, a stall, and a ring that fills. Raises DamagedRing."""
         if self.ring is None:
             return
-        if (facts := self.ring.news(ring.FACTS)) is not None:
-            self._take_facts(facts)
         if (queues := self.ring.news(ring.QUEUES)) is not None:
             self._take_queues(_convert(queues, _Queues))
         for loader in self.loaders.values():
             loader.open_rings()
         self._slot = self.ring.slot() or self._slot
         if self._slot is not None:
-            if not 0 <= self._slot[1] < codes.PHASES:
-                raise ring.DamagedRing("no such phase")
-            for record in self.ring.take(self._slot):
-                self._take_record(record)
+            if not 0 <= self._slot[1] < codes.PHASES or min(map(sub, self._slot[_TOTALS], self._last[_TOTALS])) < 0:
+                raise ring.DamagedRing("no such phase, or time runs backwards")
+            if self._slot[-1] - self._last[-1] > _UNREAD_AT_MOST or len(self._recent_steps_us) < _FEW_STEPS:
+                self._take_records()
+
+    def poll(self) -> None:
+        """Read the whole ring. Raises DamagedRing."""
+        if self.ring is not None and (facts := self.ring.news(ring.FACTS)) is not None:
+            self._take_facts(facts)
+        self.glance()
+        self._take_records()
 
     def now(self) -> Now | None:
         if self._slot is None or self.gone:
@@ -130,7 +138,7 @@ class ProbedRank(RankProcess):
             self._bury()
         spans, self._spans = self._spans, []
         now = self.now()
-        waited_us = sum(sum(span.us[codes.DATA : codes.EPOCH_START + 1]) for span in spans)
+        waited_us = sum([sum(span.us[codes.DATA : codes.EPOCH_START + 1]) for span in spans if span.loader >= 0])
         if now is not None and now.phase in codes.DATA_PHASES:
             waited_us += now.for_us
         probed_for_s = time.time() - self._probed_at
@@ -151,6 +159,10 @@ class ProbedRank(RankProcess):
             self._spans.append(Span(now.open_us))
         self.gone = True
         self.close()
+
+    def _take_records(self) -> None:
+        for record in self.ring.take(self._slot) if self.ring and self._slot else ():
+            self._take_record(record)
 
     def _take_record(self, record: tuple[int, ...]) -> None:
         last, self._last = self._last, record

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+from collections.abc import Callable
 
 from ..wire import ring
 from ..wire.runtime import ASK_SUFFIX
@@ -30,9 +31,16 @@ class Roster:
                     f"Some processes are not watched: their rings could not be made ({stem[:12]}). "
                     "Set DDPTOP_RUNTIME_DIR to a local folder with room."
                 )
+        self._read(ProbedRank.poll)
+
+    def glance(self) -> None:
+        """Between ticks."""
+        self._read(ProbedRank.glance)
+
+    def _read(self, read: Callable[[ProbedRank], None]) -> None:
         for process in list(self._processes.values()):
             try:
-                process.poll()
+                read(process)
             except ring.DamagedRing as error:
                 self.refuse(process.pid, error)
 

@@ -22,6 +22,7 @@ from .process import Process, RankProcess
 _MAX_DUMPS = 4  # at a time
 _MAX_BURSTS = 3
 _BURST_S = 2
+_STALL_S = 0.3  # at least
 _FLIGHT_AFTER_S = 3
 
 Sample = Stack | Lines | Flight
@@ -97,15 +98,15 @@ class Stacks:
             process.kill()
 
     def _watch_for_stall(self, number: int, rank: ProbedRank) -> None:
-        now = rank.now()
-        stalled_s = now.for_us / 1e6 if now else 0.0
+        stalled_s = (time.monotonic_ns() - rank.since_ns) / 1e9 if rank.since_ns and not rank.gone else 0.0
         if stalled_s < self._stall_s.get(number, 0):
             self._next_dump_s.pop(number, None)
             self._flight_taken.discard(number)
         self._stall_s[number] = stalled_s
-        usual_s = rank.usual_step_s
-        first_s = 2.0 if usual_s is None else max(0.3, 3 * usual_s)
-        if now is None or stalled_s < self._next_dump_s.get(number, first_s):
+        if stalled_s < _STALL_S:
+            return
+        first_s = 2.0 if (usual_s := rank.usual_step_s) is None else 3 * usual_s
+        if stalled_s < self._next_dump_s.get(number, first_s) or (now := rank.now()) is None:
             return
         if now.phase == codes.BLOCKED:  # a victim, most likely, and there may be many
             if stalled_s < 1:

@@ -27,6 +27,8 @@ class OutsideRoster:
         problem = next((rank.problem for rank in self.ranks.values() if rank.problem), "")
         self.notices["ptrace"] = problem and f"{problem} Until then only /proc and NVML show."
 
+    glance = poll
+
     def settle(self) -> None:
         if (survey := self._surveys.take()) is not None:
             self._seat(*survey)
