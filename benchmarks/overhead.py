@@ -8,7 +8,6 @@ Run it on an idle machine. docs/overhead.md explains the method.
 import argparse
 import json
 import os
-import socket
 import subprocess
 import sys
 import tempfile
@@ -18,7 +17,7 @@ from statistics import median
 from typing import Any
 
 from figures import verdict
-from jobs import DDPTOP, JobError, read_report
+from jobs import DDPTOP, JobError, free_port, read_report
 
 JOB = str(Path(__file__).with_name("overhead_job.py"))
 TRACEML = "traceml-ai==0.5.0"
@@ -41,7 +40,7 @@ def launch(tool: str, steps: int, traceml: Path | None = None) -> Result:
             command = [*DDPTOP, "run", "--no-tui", "--out", str(recording), "--", *command]
         elif tool == "traceml":
             environment["PYTHONPATH"] = str(traceml)
-            ports = ["--master-port", free_port(), "--aggregator-port", free_port()]
+            ports = ["--master-port", str(free_port()), "--aggregator-port", str(free_port())]
             launcher = [sys.executable, "-c", "from traceml_ai.launcher.cli import main; main()"]
             command = [*launcher, "run", *ports, JOB, "--args", *arguments]
         began_ns = time.monotonic_ns()
@@ -54,12 +53,6 @@ def launch(tool: str, steps: int, traceml: Path | None = None) -> Result:
             raise JobError("the probe did not see every step, so its cost would mean nothing")
         measured: Result = json.loads(result.read_text())
         return {**measured, "start_up_s": (measured["first_step_ns"] - began_ns) / 1e9}
-
-
-def free_port() -> str:
-    with socket.socket() as listener:
-        listener.bind(("127.0.0.1", 0))
-        return str(listener.getsockname()[1])
 
 
 def alternate(tools: list[str], launches: int, steps: int, traceml: Path | None = None) -> dict[str, list[Result]]:

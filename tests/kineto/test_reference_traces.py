@@ -11,8 +11,10 @@ import pytest
 from made_traces import blocked_us, phase_totals, spans_of
 
 from ddptop.kineto.ticks import read_traces
+from ddptop.present.collectives import collective_rows
 from ddptop.present.figures import kernel_figures
-from ddptop.present.kernels import collective_rows, kernel_lines
+from ddptop.present.glyphs import in_ascii
+from ddptop.present.kernels import kernel_lines
 from ddptop.wire import codes
 from ddptop.wire.errors import UserError
 from ddptop.wire.samples import Tick
@@ -66,10 +68,9 @@ def test_ticks_look_like_a_recording(name):
 @pytest.mark.parametrize("width", [20, 80, 160])
 def test_the_view_fits(name, width):
     profiles = ticks_of(name)[0].profiles
-    for ascii_only in (False, True):
-        lines = kernel_lines(profiles, profiles[0].rank, width, ascii_only)
-        assert max(line.cell_len for line in lines) <= width
-    assert all(line.plain.isascii() for line in lines)
+    lines = kernel_lines(profiles, profiles[0].rank, width)
+    assert max(line.cell_len for line in lines) <= width
+    assert [in_ascii(line).plain.count("?") for line in lines] == [line.plain.count("?") for line in lines]
 
 
 def test_rank_7_is_last_into_the_first_collective():

@@ -7,8 +7,9 @@ from made_traces import all_reduce, blocked_us, host, kernel, note, phase_totals
 
 from ddptop.kineto.reader import read_profile
 from ddptop.kineto.ticks import read_traces
+from ddptop.present.collectives import collective_rows
 from ddptop.present.figures import kernel_figures
-from ddptop.present.kernels import collective_rows, kernel_lines
+from ddptop.present.kernels import kernel_lines
 from ddptop.wire import codes
 
 

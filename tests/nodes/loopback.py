@@ -3,13 +3,13 @@
 import getpass
 import os
 import shutil
-import socket
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 from harness import until
+from jobs import free_port
 
 JOB = Path(__file__).parent / "steered_job.py"
 _WRONG_CLOCK = """
@@ -18,12 +18,6 @@ real_ns = time.time_ns
 time.time_ns = lambda: real_ns() + {seconds} * 10**9
 time.time = lambda: time.time_ns() / 1e9
 """
-
-
-def free_port():
-    with socket.socket() as listener:
-        listener.bind(("127.0.0.1", 0))
-        return listener.getsockname()[1]
 
 
 def node_command(node_rank, port):

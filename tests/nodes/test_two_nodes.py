@@ -11,7 +11,8 @@ from types import SimpleNamespace
 import psutil
 import pytest
 from harness import DDPTOP, Sandbox, faults_of, finding, line_of, until
-from loopback import JOB, Sshd, free_port, node_command, wrong_clock
+from jobs import free_port
+from loopback import JOB, Sshd, node_command, wrong_clock
 
 from ddptop.collect import jobs
 from ddptop.collect.protocol import Request

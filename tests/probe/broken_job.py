@@ -11,6 +11,13 @@ if sys.argv[1] == "api":
 
     imports.after_import("torch.nn.parallel.distributed", rename)
 
+    def count_calls():
+        module = sys.modules["torch.nn.modules.module"].Module
+        module.__call__ = lambda self, batch, call=module.__call__: calls.append(1) or call(self, batch)
+
+    calls = []
+    imports.after_import("torch.nn.modules.module", count_calls)
+
 import torch
 
 if sys.argv[1] == "hooks":
@@ -26,3 +33,4 @@ for step, batch in enumerate(torch.utils.data.DataLoader(torch.randn(12, 4))):
     model(batch).sum().backward()
     optimizer.step()
 print(model.weight.tolist())
+assert sys.argv[1] != "api" or len(calls) == 12, "a Module.__call__ that the probe does not know was passed over"

@@ -41,6 +41,22 @@ def test_a_hook_that_raises_and_a_missing_private_api_cost_only_their_features(s
     assert "buffer broadcast is off: this torch has no" in notice
 
 
+def test_a_destroyed_process_group_is_not_kept_alive(sandbox):
+    script = (
+        "import gc, weakref, torch, torch.distributed as dist\n"
+        "dist.init_process_group('gloo', store=dist.HashStore(), rank=0, world_size=1)\n"
+        "group = dist.new_group([0])\n"
+        "model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1), process_group=group)\n"
+        "for _ in range(4): model(torch.ones(1)).sum().backward()\n"
+        "dist.destroy_process_group(group); watch = weakref.ref(group)\n"
+        "del model, group; gc.collect(); gc.collect()\n"
+        "print('kept' if watch() else 'freed')\n"
+    )
+    report = sandbox.record(python("-c", script))
+    assert sandbox.last.stdout.endswith("freed\n")
+    assert report["ranks"][0]["seconds"]["comm"] > 0
+
+
 def test_a_ring_that_overflows_loses_detail_but_no_step(sandbox):
     script = (
         "import os, time, torch\n"

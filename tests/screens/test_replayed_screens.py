@@ -59,6 +59,16 @@ async def test_choosing_sorting_and_filtering_ranks():
         await screen.until(lambda text: len(ranks_listed(text)) == 3)
 
 
+async def test_a_view_never_comes_back_with_what_it_last_showed():
+    async with viewing(replay("slow-samples")) as screen:
+        await screen.shows("Rank 1 waits for data")
+        await screen.press("2", "left_curly_bracket")
+        await screen.shows("PAUSED", "No DataLoader has been iterated over")
+        app = screen.pilot.app
+        app.action_open("overview")
+        assert "Waiting for the job" in app.query_one("#overview")._lines[0].plain
+
+
 async def test_time_keys():
     async with viewing(replay("one-long-stall")) as screen:
         await screen.shows("FINISHED")

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from ddptop.wire.errors import UserError
+from ..wire.errors import UserError
 
 
 @dataclass(frozen=True)

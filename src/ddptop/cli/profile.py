@@ -6,6 +6,7 @@ import argparse
 import shutil
 
 from ..collect.protocol import Request
+from ..present.glyphs import in_ascii
 from ..present.kernels import kernel_lines
 from ..wire.errors import UserError
 from .targets import open_live
@@ -26,8 +27,8 @@ def run(options: argparse.Namespace) -> int:
     ]
     if profiles:
         width = shutil.get_terminal_size((100, 40)).columns
-        for line in kernel_lines(profiles, profiles[0].rank, width, wants_ascii())[:_LINES_SHOWN]:
-            print(line.plain.rstrip())
+        for line in kernel_lines(profiles, profiles[0].rank, width)[:_LINES_SHOWN]:
+            print((in_ascii(line) if wants_ascii() else line).plain)
         print()
     if answer.failed:
         raise UserError(answer.answer or "")

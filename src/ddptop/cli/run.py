@@ -141,7 +141,7 @@ class _Watcher:
             self._live.send(Request("end", exit_code=status))
 
     def close(self) -> None:
-        from ..present.summary import summary
+        from ..present.summary import closing
         from .announcer import say
 
         job, live = self._started.job, self._live
@@ -154,7 +154,7 @@ class _Watcher:
             if live is not None and live.model.state.at_us:
                 lost = [] if live.ended else ["The collector did not answer at the end, so the last steps are missing."]
                 live.conclude()
-                say(summary(live.diagnosis(), lost + live.merge_notices, brief=True))
+                say(closing(live.diagnosis(), lost + live.merge_notices))
                 say(f"to see it again: ddptop replay {shlex.quote(_shown(job.recording))}")
             if complaint := job.collector_log():
                 say(f"the collector failed, and part of the job may not be recorded: {complaint}")

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Sequence
 from concurrent.futures import TimeoutError as FutureTimeout
 
 from ..wire import codes
+from ..wire.frames import own_frame
 from ..wire.samples import Frame
 from ..wire.text import mask, printable
 from .background import in_thread
@@ -78,10 +79,7 @@ class Sources:
         return [self.with_source(frame) if frame.user else frame for frame in kept]
 
     def innermost(self, raw: Sequence[RawFrame]) -> Frame | None:
-        """The innermost frame of the user's own, or failing that of a library other than torch."""
-        frames = list(self._own(raw))
-        third_party = (frame for frame in frames if _INSTALLED.search(frame.file) and "/torch/" not in frame.file)
-        return next((frame for frame in frames if frame.user), None) or next(third_party, None)
+        return own_frame(list(self._own(raw)))
 
     def line(self, raw: RawFrame) -> str:
         return next((self.with_source(frame).source for frame in self._own([raw])), "")

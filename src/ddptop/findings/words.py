@@ -67,7 +67,3 @@ def at(frame: Frame | None, lead: str = " at ") -> str:
 
 def collective(sync: Sync) -> str:
     return _OPS.get(sync.op, sync.op or "a collective")
-
-
-def sentence(text: str) -> str:
-    return text[:1].upper() + text[1:]

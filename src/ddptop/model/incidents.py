@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import NamedTuple
 
+from ..wire.frames import own_frame
 from ..wire.samples import Frame, Stack
 from .state import Incident, RankState, Seen
 
@@ -20,12 +21,6 @@ _FRAMES_KEPT = 20
 
 def threshold_us(rank: RankState) -> int:
     return _SAMPLED_MIN_US if rank.facts.clock == "estimate" else max(MIN_US, _USUAL_STEPS * (rank.usual_step_us or 0))
-
-
-def where(frames: Sequence[Frame]) -> Frame | None:
-    """The innermost frame of the user's own, or failing that of an installed library other than torch."""
-    library = (frame for frame in frames if "-packages/" in frame.file and "/torch/" not in frame.file)
-    return next((frame for frame in frames if frame.user), None) or next(library, None)
 
 
 def remember(rank: RankState, stack: Stack, at_us: int) -> None:
@@ -53,8 +48,8 @@ def stack_during(rank: RankState, start_us: int, end_us: int, worker: int = -1) 
     ]
     votes: Counter[Frame | None] = Counter()
     for seen in candidates:
-        votes[where(seen.stack.frames)] += seen.count
-    best = max(reversed(candidates), key=lambda seen: votes[where(seen.stack.frames)], default=None)
+        votes[own_frame(seen.stack.frames)] += seen.count
+    best = max(reversed(candidates), key=lambda seen: votes[own_frame(seen.stack.frames)], default=None)
     return best.stack if best else None
 
 
@@ -64,7 +59,7 @@ def where_now(rank: RankState, worker: int = -1) -> Frame | None:
         return None
     start_us = rank.at_us - rank.now.for_us
     stack = stack_during(rank, start_us, start_us + _SLACK_US, worker)
-    return where(stack.frames) if stack else None
+    return own_frame(stack.frames) if stack else None
 
 
 def make(
@@ -73,7 +68,7 @@ def make(
     last_start_us = max(start_us, end_us - for_us // 2)
     found = [stack_during(rank, start_us, last_start_us, each) for each in dict.fromkeys((worker, -1))]
     stacks = [replace(stack, frames=stack.frames[:_FRAMES_KEPT], stall_age_us=None) for stack in found if stack]
-    line = where(found[0].frames) if found[0] else None
+    line = own_frame(found[0].frames) if found[0] else None
     return Incident(start_us, for_us, rank.steps or rank.batches, kind, rank.facts.rank, worker, loader, line, stacks)
 
 

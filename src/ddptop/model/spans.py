@@ -184,6 +184,8 @@ def _end_leg(rank: RankState, sync: Sync, blocked_us: int, end_us: int, work: in
         arrival = anchor and (anchor[0], anchor[1], total_us - blocked_us - anchor[2])
         return Leg(sync, blocked_us, end_us, Stretch(unsteady=rank.stretch.unsteady), arrival, work)
     leg = Leg(sync, blocked_us, end_us, rank.stretch, None, work)
+    if blocked_us > incidents.MIN_US or leg.stretch.busy_us > incidents.MIN_US:
+        leg.step = rank.steps or rank.batches
     rank.stretch, rank.anchor = Stretch(), (group, seq, total_us)
     if op == "gradients":
         leg.extra = rank.gradient_bytes == nbytes and rank.steps > 0

@@ -50,6 +50,7 @@ class Leg(Struct, omit_defaults=True, gc=False):
     extra: bool = False
     wait_us: int | None = None  # of the time blocked, once that is settled
     culprit: int | None = None
+    step: int | None = None  # the rank's, which may have gone on by the time its peers are heard from
 
 
 class Seen(Struct, omit_defaults=True, gc=False):

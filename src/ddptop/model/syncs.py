@@ -11,6 +11,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from operator import add, attrgetter, sub
 
+from msgspec.structs import replace
+
 from ..wire import codes
 from . import causes, incidents
 from .groups import Groups
@@ -97,6 +99,7 @@ class Syncs:
         """Stalls that no single span shows: a long run of short ones, or the transfer itself."""
         rank, leg = self._state.ranks[last], legs[last]
         threshold_us, arrived_us = incidents.threshold_us(rank), leg.end_us - leg.blocked_us
+        step = rank.steps or rank.batches if leg.step is None else leg.step
         if min(wait_us, leg.stretch.busy_us) > threshold_us and culprit == last and not leg.stretch.has_incident:
             lost_us = leg.stretch.lost_us
             kind = max(
@@ -104,9 +107,9 @@ class Syncs:
                 (lost_us[causes.INPUT], "data"),
                 (lost_us[causes.STRAGGLE], "compute"),
             )[1]
-            self._report(incidents.make(rank, kind, arrived_us - wait_us, arrived_us, wait_us))
+            self._report(replace(incidents.make(rank, kind, arrived_us - wait_us, arrived_us, wait_us), step=step))
         if leg.blocked_us > threshold_us:
-            self._report(Incident(arrived_us, leg.blocked_us, rank.steps or rank.batches, "comm", None))
+            self._report(Incident(arrived_us, leg.blocked_us, step, "comm", None))
 
 
 def _waits(legs: Legs, rooted: bool) -> tuple[int, list[int]]:

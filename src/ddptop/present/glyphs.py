@@ -26,7 +26,7 @@ PARTS = (COMPUTE, COMM, DATA, PEERS, HOST)  # in the order of the model's `Parts
 
 SEVERITY = {"critical": ("✖", "bold red"), "warning": ("▲", "bold yellow"), "info": ("●", "cyan")}
 _LEVELS = "▁▂▃▄▅▆▇"
-TO_ASCII = str.maketrans(
+_TO_ASCII = str.maketrans(
     {part.glyph: part.ascii_glyph for part in (*PARTS, COPY)}
     | dict(zip(_LEVELS + "µ…≥✖▲●✔▸◀─━┃▾▴", "_.,-=*#" + "u~>X!*+><-=|v^", strict=True))
 )
@@ -60,7 +60,7 @@ def sparkline(values: Sequence[int], high: float) -> Text:
 
 
 def in_ascii(text: Text) -> Text:
-    plain = text.plain.translate(TO_ASCII).encode("ascii", "replace").decode()
+    plain = text.plain.translate(_TO_ASCII).encode("ascii", "replace").decode()
     return Text(plain, text.style, spans=list(text.spans))
 
 

@@ -7,9 +7,9 @@ from collections.abc import Iterable
 from rich.text import Text
 
 from ..findings import words
-from ..model import incidents
 from ..model.snapshot import Loader, Rank, Snapshot
 from ..wire import codes
+from ..wire.frames import own_frame
 from ..wire.samples import Frame, Usage, WorkerRow
 from . import units
 from .heading import shown_period
@@ -61,7 +61,7 @@ def _last_seen(rank: Rank, loader: Loader, row: WorkerRow) -> Frame | None:
             current = (
                 row.state == codes.FETCHING and seen.at_us - 1_000_000 > loader.state.at_us - (row.for_ms or 0) * 1000
             )
-            return incidents.where(seen.stack.frames) if current else None
+            return own_frame(seen.stack.frames) if current else None
     return None
 
 

@@ -38,6 +38,13 @@ def summary(diagnosis: Diagnosis, notices: Sequence[str] = (), brief: bool = Fal
     return "\n".join(lines)
 
 
+def closing(diagnosis: Diagnosis, notices: Sequence[str]) -> str:
+    """Every node or task of a job prints this, so those without rank 0 keep to a line unless something is wrong."""
+    snapshot = diagnosis.snapshot
+    quiet = not notices and not snapshot.exit_code and not any(each.reaches("warning") for each in diagnosis.findings)
+    return _title(diagnosis) if quiet and 0 in snapshot.unseen else summary(diagnosis, notices, brief=True)
+
+
 def one_line(finding: Finding) -> str:
     lost = f" ({units.loss(finding)})" if finding.cost and finding.code != "hang" else ""
     return f"{finding.severity} {finding.name}{lost}: {finding.summary} Fix: {finding.fix}"

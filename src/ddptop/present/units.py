@@ -35,6 +35,32 @@ def rate(kb_s: int | None) -> str:
     return UNKNOWN if kb_s is None else words.size(kb_s * 1000).replace(" ", "") if kb_s else "0"
 
 
+def significant(value: float) -> str:
+    """Three digits, as the figures of a profiler window deserve."""
+    if value >= 99.95:
+        return f"{value:,.0f}"
+    return f"{value:.1f}" if value >= 9.995 else f"{value:.2f}" if value >= 0.01 else f"{value:.4f}"
+
+
+def fine_time(us: float) -> str:
+    if us < 999.5:
+        return f"{us:.1f} µs" if 0 < us < 9.95 else f"{us:.0f} µs"
+    return f"{significant(us / 1e3)} ms" if us < 999_500 else f"{significant(us / 1e6)} s"
+
+
+def fine_size(nbytes: int | None) -> str:
+    if nbytes is None:
+        return UNKNOWN
+    for unit, scale in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if nbytes >= scale * 0.9995:
+            return f"{significant(nbytes / scale)} {unit}"
+    return f"{nbytes} B"
+
+
+def fine_share(part_us: float, whole_us: float) -> str:
+    return "<1%" if 0 < part_us < whole_us / 200 else share(part_us, max(0, whole_us))
+
+
 def step_us(period: Period, rank: int) -> float | None:
     tally = period.tallies[rank]
     steps = tally.steps or tally.batches
