@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import threading
 import time
+import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
+from queue import SimpleQueue
 from typing import Generic, TypeVar
 
 T = TypeVar("T")
@@ -14,26 +16,36 @@ T = TypeVar("T")
 def in_thread(function: Callable[[], T]) -> Future[T]:
     """Unlike an executor's threads, this one is not joined at exit."""
     future: Future[T] = Future()
-
-    def call() -> None:
-        try:
-            future.set_result(function())
-        except Exception as error:  # noqa: BLE001 - raised again by the future
-            future.set_exception(error)
-
-    threading.Thread(target=call, daemon=True).start()
+    threading.Thread(target=_settle, args=(future, function), daemon=True).start()
     return future
 
 
+def _settle(future: Future[T], function: Callable[[], T]) -> None:
+    try:
+        future.set_result(function())
+    except Exception as error:  # noqa: BLE001 - raised again by the future
+        future.set_exception(error)
+
+
+def _work_off(orders: SimpleQueue[tuple[Future[T], Callable[[], T]] | None]) -> None:
+    while (order := orders.get()) is not None:
+        _settle(*order)
+        del order  # it would keep its owner alive
+
+
 class Repeated(Generic[T]):
-    """Calls `read` again whenever its last result has been taken."""
+    """Calls `read` again whenever its last result has been taken, on one thread that lasts as long as this does."""
 
     def __init__(self, read: Callable[[], T]) -> None:
         self._read = read
+        self._orders: SimpleQueue[tuple[Future[T], Callable[[], T]] | None] = SimpleQueue()
+        weakref.finalize(self, self._orders.put, None)
+        threading.Thread(target=_work_off, args=(self._orders,), daemon=True).start()
         self._begin()
 
     def _begin(self) -> None:
-        self._future = in_thread(self._read)
+        self._future: Future[T] = Future()
+        self._orders.put((self._future, self._read))
         self._began = time.monotonic()
 
     @property

@@ -62,14 +62,17 @@ class Collector:
     def run(self) -> bool:
         """Until the job ends or is no longer wanted, which gives True, or `stopping` is set."""
         next_tick = time.monotonic()
-        while (end := self._ending()) is None and not self.stopping and not self._is_unwanted():
+        while (end := self._told_to_end) is None and not self.stopping and not self._is_unwanted():
             self._node.poll()
             if time.monotonic() >= next_tick - _QUEUES_LEAD_S:
+                if (end := self._ending()) is not None:
+                    break
                 self._node.ask_for_queues()
                 self._serve_until(time.monotonic() + _QUEUES_LEAD_S)
                 self._tick()
                 next_tick = max(next_tick + TICK_S, time.monotonic() + TICK_S / 2)
             self._serve_until(min(time.monotonic() + _POLL_S, next_tick - _QUEUES_LEAD_S))
+        end = end or self._ending()
         self._node.stacks.finish(0.6)
         if end is not None and isinstance(self._node.roster, Roster) and self._node.roster.has_newcomers():
             self._tick()  # so that the ranks that they replace have their last tick first

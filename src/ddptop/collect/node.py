@@ -21,7 +21,7 @@ from .stacks import Stacks
 _FACTS_EVERY = 30  # ticks; repeating them lets a reader begin anywhere, and survive a damaged chunk
 _WORKERS_EVERY = 5
 _NVML_PATIENCE_S = 10
-_MEMORY_DUTY = 0.001  # of a core, for walking workers' page tables
+_MEMORY_DUTY = 0.0005  # of a core, for walking workers' page tables
 
 
 class Node:
