@@ -4,6 +4,7 @@ from generated_job import GeneratedNode
 
 from ddptop.findings.diagnose import diagnose
 from ddptop.model.model import Model
+from ddptop.present.rank_table import RankTable
 from ddptop.present.summary import closing
 from ddptop.wire import codes
 
@@ -30,3 +31,16 @@ def test_of_healthy_nodes_only_that_of_rank_0_closes_with_a_table():
     first, second = (closing(diagnose(model_of(*GeneratedNode(n, 2).ticks(9)).snapshot()), []) for n in range(2))
     assert "RANK" in first
     assert second.startswith("generated: finished, 8 of 16 ranks") and "\n" not in second
+
+
+def test_step_times_are_whole_steps_of_one_rank_whichever_node_reports_first():
+    nodes = [GeneratedNode(index, 3).ticks(4) for index in (2, 1, 0)]
+    snapshot = model_of(*(tick for second in zip(*nodes, strict=True) for tick in second)).snapshot()
+    assert snapshot.steps == 8
+    assert [round(us, -5) for us in snapshot.step_times_us] == [500_000] * 7  # the first step is start-up
+
+
+def test_the_time_column_has_a_whole_title_at_any_width():
+    diagnosis = diagnose(model_of(*GeneratedNode().ticks(4)).snapshot())
+    titles = {RankTable(diagnosis, [[0]], width).header().plain.split("ms/step")[1] for width in range(60, 110)}
+    assert {each.split("QUEUE")[0].strip() for each in titles} == {"TIME", "whole run", "TIME, whole run"}

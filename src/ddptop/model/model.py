@@ -77,6 +77,8 @@ class Model:
     def _rank(self, number: int, tick: Tick) -> RankState:
         rank = self.state.ranks.get(number)
         if rank is None:
+            if all(number < other for other in self.state.ranks):
+                self.state.step_times_us = []  # they are the lowest rank's
             rank = self.state.ranks[number] = RankState(RankFacts(number), tick.node)
             if self.state.job and self.state.job.source != "probe":
                 rank.warm_up_us = 0  # the job had been running before it was seen
@@ -105,6 +107,8 @@ class Model:
         for end_us, rank, span in timed:
             if rank is leader:
                 step_us, before = rank.step_us, rank.steps or rank.batches
+                if span.steps and not rank.steps:  # until now, batches stood in for steps
+                    state.step_times_us, before = [], span.steps
             if (leg := fold(rank, span, end_us, report)) is not None:
                 arrive(rank.facts.rank, leg)
             if on_span is not None:

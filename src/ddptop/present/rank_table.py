@@ -42,7 +42,8 @@ class RankTable:
         cells = ["  ", f"{'RANK':>{self._label_width}}"]
         cells += [f" {'HOST':<12}"] * self._hosts + [" GPU"] * self._gpus
         span = "whole run" if self._period is self._snapshot.whole else f"last {words.duration(self._period.wall_us)}"
-        cells += [" ms/step ", f"TIME, {span}"[: self._bar_width].ljust(self._bar_width)]
+        title = next((each for each in (f"TIME, {span}", span, "TIME") if len(each) <= self._bar_width), "")
+        cells += [" ms/step ", title.ljust(self._bar_width)]
         cells += [" COMP COMM DATA PEER HOST"] * self._shares + [" QUEUE"] * self._queues
         cells += [" UTIL    POWER"] * self._gpus + ["   MEM"] * self._memory + [" TEMP   MHz"] * self._heat
         return Text("".join(cells) + "  NOW", "bold")
