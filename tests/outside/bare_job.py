@@ -25,24 +25,24 @@ class Samples(Dataset):
 
     def __getitem__(self, index):
         if has_fault("slow"):
-            time.sleep(0.4)  # slow
+            time.sleep(0.6)  # slow
         if has_fault("stuck") and torch.utils.data.get_worker_info().id == 1:
             Path("gate").read_text()  # stuck
-        return torch.full((8,), index + dist.get_rank() / 2)
+        return index + dist.get_rank() / 2  # a tensor takes a handshake with the worker, which a loaded machine drags out
 
 
 def train(rank=None, store=None):
     dist.init_process_group("gloo", **({} if store is None else {"init_method": store, "rank": rank, "world_size": 2}))
     layer = torch.nn.Linear(8, 1)
-    layer.register_forward_pre_hook(lambda module, inputs: time.sleep(0.03))
+    layer.register_forward_pre_hook(lambda module, inputs: time.sleep(0.08))
     model = torch.nn.parallel.DistributedDataParallel(layer)
     aside = None
-    for step, batch in enumerate(DataLoader(Samples(), num_workers=2, multiprocessing_context="fork")):
+    for step, batch in enumerate(DataLoader(Samples(), num_workers=2, collate_fn=list, multiprocessing_context="fork")):
         if has_fault("missing"):
             Path("gate").read_text()  # missing
         if has_fault("barrier"):
             dist.barrier(aside)  # barrier
-        model(batch).sum().backward()
+        model(torch.tensor(8 * batch)).sum().backward()
         if step == 3:
             aside = dist.new_group()
             print("training", flush=True)
