@@ -55,6 +55,11 @@ class _Starved:
         return self.total("fetch_us") / max(1, self.fetches.total())
 
     @property
+    def workers_idle(self) -> bool:
+        """Fetches are timed, and are too short to be what the ranks wait for."""
+        return self.usual_fetch_us is not None and self.total("fetch_us") < 0.6 * self.total("wait_us")
+
+    @property
     def batch_us(self) -> float:
         """How fast a rank would take batches if nobody waited for data."""
         parts = [self.cost.period.parts[rank.number] for rank, _, _ in self.members]
@@ -130,8 +135,9 @@ def _finding(starved: _Starved, portion: float) -> Finding:
     ]
     stalled = [(each.where, each.for_us) for each in past]
     stalled += [(each.where, each.now.for_us) for each in starved.stalled_now() if each.now]
-    sampled = slowdown.line_shares(rank, codes.DATA_PHASES, loader.facts.id if loader.facts.num_workers else -1)
-    where = slowdown.blamed_line(stalled, tally.wait_us, sampled)
+    where = slowdown.blamed_line(stalled, tally.wait_us, _sampled_lines(starved, cause))
+    if cause is None and starved.workers_idle:
+        where = where or loader.facts.where
     if cause == "worker-restart":
         cost, where = slowdown.measure(snapshot, causes.RESTART).scaled(portion), loader.facts.where
     workers = _late_workers(starved) if cause == "slow-samples" or rank.facts.clock == "estimate" else []
@@ -156,6 +162,14 @@ def _finding(starved: _Starved, portion: float) -> Finding:
     )
 
 
+def _sampled_lines(starved: _Starved, cause: str | None) -> dict[Frame, float]:
+    """None of them, if the workers are seldom at any: idle workers pass through the dataset's lines too."""
+    rank, loader, tally = starved.members[0]
+    shares = slowdown.line_shares(rank, codes.DATA_PHASES, loader.facts.id if loader.facts.num_workers else -1)
+    waiting = tally.wait_us / max(1, starved.cost.period.tallies[rank.number].steady_us)
+    return {} if cause is None and (starved.workers_idle or 3 * sum(shares.values()) < waiting) else shares
+
+
 def _cause(starved: _Starved) -> str | None:
     rank, loader, _ = starved.members[0]
     wait_us, fetch_us, usual_us = starved.total("wait_us"), starved.total("fetch_us"), starved.usual_fetch_us
@@ -168,8 +182,8 @@ def _cause(starved: _Starved) -> str | None:
     # Each rank is measured against itself: one whose every fetch is slow has no slow samples.
     if sum(_slow_fetches_us(replace(starved, members=[each])) for each in starved.members) >= 0.6 * wait_us:
         return "slow-samples"
-    if fetch_us < 0.6 * wait_us:
-        return None  # the workers were idle for much of the wait
+    if starved.workers_idle:
+        return None
     running, queued = starved.total("cpu_us") / fetch_us, starved.total("delay_us") / fetch_us
     if running + queued < 0.5:
         return "io-bound"
@@ -264,6 +278,11 @@ def _explain(starved: _Starved, cause: str | None, workers: list[int], where: Fr
             "Load the probe with `ddptop attach --inject`, or start the job with `ddptop run`, to time the fetches."
             if starved.snapshot.job.source != "probe"
             else "Let it run for a few more batches, or after --inject until new workers start. Press s for stacks.",
+        )
+    if not starved.workers_idle:
+        return (
+            f"The workers compute for {takes}{mostly}. It is not known whether a core is free.",
+            f"If one is, raise num_workers on the DataLoader{made}. If not, do less per sample.",
         )
     return (
         "The workers are idle for much of that time, so it goes into handing batches over.",
