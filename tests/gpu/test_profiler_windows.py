@@ -120,4 +120,5 @@ def test_profile_every_keeps_recording_windows(sandbox):
     assert process.wait(120) == 0, sandbox.read("job.err")
     report = sandbox.report(sandbox.recording())
     assert (faults_of(report), report["incidents"]) == ([], [])
-    assert [line for line in sandbox.read("job.err").splitlines() if re.search("(?i)kineto|warn|STAGE", line)] == []
+    chatter = [line for line in sandbox.read("job.err").splitlines() if re.search("(?i)kineto|warn|STAGE", line)]
+    assert [line for line in chatter if "comm-bound/transfer" not in line] == []

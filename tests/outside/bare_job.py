@@ -28,7 +28,9 @@ class Samples(Dataset):
             time.sleep(0.6)  # slow
         if has_fault("stuck") and torch.utils.data.get_worker_info().id == 1:
             Path("gate").read_text()  # stuck
-        return index + dist.get_rank() / 2  # a tensor takes a handshake with the worker, which a loaded machine drags out
+        return (
+            index + dist.get_rank() / 2
+        )  # a tensor takes a handshake with the worker, which a loaded machine drags out
 
 
 def train(rank=None, store=None):

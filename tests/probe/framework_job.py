@@ -98,6 +98,8 @@ def groups(rank):
         for group in (near, far):
             if dist.get_rank(group) >= 0:
                 dist.all_reduce(outputs, group=group)
+    time.sleep(3 * (rank == 0))  # tear-down, which is nobody's fault
+    dist.barrier()
 
 
 def pipeline(rank):

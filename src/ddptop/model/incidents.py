@@ -11,6 +11,7 @@ from ..wire.frames import own_frame
 from ..wire.samples import Frame, Stack
 from .state import Incident, RankState, Seen
 
+KEPT = 2000  # by a model, the latest; a recording has them all
 MIN_US = 500_000
 _SAMPLED_MIN_US = 1_500_000  # longer than a burst of samples
 _USUAL_STEPS = 5

@@ -17,7 +17,6 @@ from .state import Incident, Leg, NodeState, RankState, State
 from .syncs import Syncs
 from .tally import Tally, copy_of, share_of_waits
 
-INCIDENTS_KEPT = 2000  # the latest; a recording has them all
 _BEAT_US = 1_000_000
 _JITTER_US = 300_000  # a tick may come this early; among many nodes, another follows at once
 _MARK_US = 30_000_000
@@ -33,7 +32,7 @@ class Model:
 
     def _begin(self, state: State, past: Iterable[Incident] = ()) -> None:
         self.state = state
-        self.incidents = deque(past, maxlen=INCIDENTS_KEPT)
+        self.incidents = deque(past, maxlen=incidents.KEPT)
         self._groups = Groups()
         self._report = partial(_keep, state, self.incidents)  # a method would make a cycle, and each seek drops a model
         self._syncs = Syncs(state, self._groups, self._report)

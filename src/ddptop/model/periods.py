@@ -10,7 +10,7 @@ from operator import add, attrgetter, sub
 from typing import NamedTuple
 
 from ..wire import codes
-from . import causes
+from . import causes, tear_down
 from .spans import PAUSE_FLOOR_US
 from .state import Leg, RankState, State, is_sampled
 from .tally import Differences, Tally, copy_of, minus
@@ -25,8 +25,6 @@ _CAUSES = {
     codes.GC: (causes.GC,),
     codes.COMPILE: (causes.COMPILE,),
 }
-
-Tail = tuple[int, int, int]  # comm, peer wait and host after a rank's last work
 
 
 class Parts(NamedTuple):
@@ -64,11 +62,12 @@ def periods(state: State, ended_well: bool) -> tuple[Period, Period]:
             for number, leg in legs.items():
                 unsettled[number].append(leg)
     whole = {number: _up_to_now(state, rank, unsettled.get(number, ())) for number, rank in state.ranks.items()}
-    tails = {number: rank.tail_us for number, rank in state.ranks.items()} if ended_well else {}
+    if ended_well:
+        tear_down.take_out(whole, state.ranks)
     sampled = is_sampled(state)
-    period = _period(whole, {}, tails, sampled)
+    period = _period(whole, {}, sampled)
     marks = {number: rank.marks[0] for number, rank in state.ranks.items() if rank.marks}
-    return period, _period(whole, marks, tails, sampled) if marks else period
+    return period, _period(whole, marks, sampled) if marks else period
 
 
 def _up_to_now(state: State, rank: RankState, unsettled: Sequence[Leg]) -> Tally:
@@ -129,12 +128,12 @@ def _with_phase_in_progress(rank: RankState, tally: Tally, lost_us: list[int], p
     return lost_us
 
 
-def _period(ends: dict[int, Tally], starts: dict[int, Tally], tails: dict[int, Tail], sampled: bool) -> Period:
+def _period(ends: dict[int, Tally], starts: dict[int, Tally], sampled: bool) -> Period:
     parts, active, walls_us = {}, [], [0]
     for number, end in ends.items():
         start = starts.get(number, _ZERO)
         phases_us = end.phases_us if start is _ZERO else list(map(sub, end.phases_us, start.phases_us))
-        parts[number] = parts_of(phases_us, end.peer_us - start.peer_us, tails.get(number))
+        parts[number] = parts_of(phases_us, end.peer_us - start.peer_us)
         walls_us.append(sum(phases_us))
         if end.steady_us != start.steady_us:
             active.append((end, start))
@@ -145,22 +144,18 @@ def _period(ends: dict[int, Tally], starts: dict[int, Tally], tails: dict[int, T
     return Period(tallies, parts, wall_us, steady_us, _costs(active, wall_us))
 
 
-def parts_of(phases_us: Sequence[int], peer_us: int, tail_us: Tail | None = None) -> Parts:
-    """A job that ended well is measured up to its last step: what followed is its tear-down."""
+def parts_of(phases_us: Sequence[int], peer_us: int) -> Parts:
     host, data, epoch_start, forward, backward, optimizer, blocked, gc, compiling, scatter, replicate, gather = (
         phases_us
     )
     peer = min(peer_us, blocked)
-    parts = (
+    return Parts(
         forward + backward + optimizer,
         blocked - peer + scatter + replicate + gather,
         data + epoch_start,
         peer,
         host + gc + compiling,
     )
-    if tail_us and any(tail_us):
-        return Parts._make(max(0, us - tail) for us, tail in zip(parts, (0, tail_us[0], 0, *tail_us[1:]), strict=True))
-    return Parts._make(parts)
 
 
 def _sampled_parts(tallies: Mapping[int, Tally]) -> dict[int, Parts]:

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from ..wire.profiles import Profile
 from ..wire.samples import Frame, Group, JobFacts, LoaderFacts, Now, RankFacts, Sync, Usage, WorkerRow
-from . import incidents, waits
+from . import incidents, tear_down, waits
 from .groups import Groups
 from .periods import Period
 from .state import GpuState, Incident, LineCounts, LoaderState, NodeState, RankState, Seen, Standstill, State
@@ -77,6 +77,7 @@ class Snapshot:
     standstill: Standstill | None
     incidents: tuple[Incident, ...]
     incident_count: int
+    incidents_lost: int  # to damage in the recording
     step_times_us: list[int]
     overflows: int
 
@@ -113,6 +114,7 @@ def take_snapshot(
     now_us = state.at_us if now_us is None or ended else max(now_us, state.at_us)
     codes = [end.exit_code for end in ends]
     exit_code = next((code for code in codes if code), 0 if ended and None not in codes else None)
+    kept = tear_down.incidents_before(past, state.ranks) if exit_code == 0 else past
     sizes = [rank.facts.world_size for rank in state.ranks.values() if rank.facts.world_size]
     by_uuid = {(name, gpu.facts.uuid): gpu for name, node in nodes.items() for gpu in node.gpus.values()}
     chains: dict[tuple[int, ...], list[int]] = {}
@@ -140,8 +142,9 @@ def take_snapshot(
         recent=recent,
         held=state.held,
         standstill=state.standstill,
-        incidents=past,
-        incident_count=state.incidents,
+        incidents=kept,
+        incident_count=state.incidents - len(past) + len(kept),
+        incidents_lost=max(0, min(state.incidents, incidents.KEPT) - len(past)),
         step_times_us=list(state.step_times_us),
         overflows=state.overflows,
     )

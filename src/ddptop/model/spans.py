@@ -7,7 +7,7 @@ from collections.abc import Callable
 from ..wire import codes
 from ..wire.samples import Span, Sync
 from . import causes, incidents
-from .state import Incident, Leg, LoaderState, RankState, Stretch
+from .state import Incident, Leg, LoaderState, RankState, Stretch, Tail
 from .tally import LoaderTally
 
 _WARM_UP_STEPS = 2
@@ -41,7 +41,7 @@ def fold(rank: RankState, span: Span, end_us: int, report: Callable[[Incident], 
             phases_us[phase] += own_us[phase]
     if compute or waited:
         work = rank.work = rank.work + 1
-        rank.tail_us = (0, 0, 0)
+        rank.tail_us, rank.tail = (0, 0, 0), None
     else:
         work = -rank.work
         comm_us, peer_us, host_us = rank.tail_us
@@ -60,9 +60,9 @@ def fold(rank: RankState, span: Span, end_us: int, report: Callable[[Incident], 
         if loader >= 0:
             _count_wait(rank, span, data, epoch_start)
         if host > PAUSE_FLOOR_US or has_more:
-            _count_pauses(rank, own_us + _ZEROS)
+            _count_pauses(rank, own_us + _ZEROS, tail_of(rank, work))
         if total - blocked > incidents.MIN_US:
-            _report_stalls(rank, span, (own_us + _ZEROS)[: codes.PHASES], end_us, report)
+            _report_stalls(rank, span, (own_us + _ZEROS)[: codes.PHASES], end_us, report, tail_of(rank, work))
     if loader >= 0:
         rank.reading = loader if batches else -1
         loader_of(rank, loader).started |= batches > 0
@@ -88,10 +88,18 @@ def loader_tally(rank: RankState, loader: int) -> LoaderTally:
     return rank.tally.loaders.get(loader) or rank.tally.loaders.setdefault(loader, LoaderTally())
 
 
+def tail_of(rank: RankState, work: int) -> Tail | None:
+    """Given a span's `work`: the rank's tail, if the span held no work and none has followed."""
+    if work >= 0 or -work != rank.work:
+        return None
+    rank.tail = rank.tail or Tail()
+    return rank.tail
+
+
 def add_blocked(rank: RankState, comm_us: int, peer_us: int, work: int) -> None:
     rank.tally.comm_us += comm_us
     rank.tally.peer_us += peer_us
-    if work < 0 and -work == rank.work:  # the span held no work, and none has followed
+    if work < 0 and -work == rank.work:  # as in `tail_of`
         comm, peer, host = rank.tail_us
         rank.tail_us = (comm + comm_us, peer + peer_us, host)
 
@@ -111,22 +119,25 @@ def _count_wait(rank: RankState, span: Span, data_us: int, epoch_start_us: int) 
     lose(rank, causes.INPUT, wait_us)
 
 
-def _count_pauses(rank: RankState, us: tuple[int, ...]) -> None:
-    lose(rank, causes.PAUSE, us[codes.HOST] if us[codes.HOST] > PAUSE_FLOOR_US else 0)
-    lose(rank, causes.GC, us[codes.GC])
-    lose(rank, causes.COMPILE, us[codes.COMPILE])
+def _count_pauses(rank: RankState, us: tuple[int, ...], tail: Tail | None) -> None:
+    lose(rank, causes.PAUSE, us[codes.HOST] if us[codes.HOST] > PAUSE_FLOOR_US else 0, tail)
+    lose(rank, causes.GC, us[codes.GC], tail)
+    lose(rank, causes.COMPILE, us[codes.COMPILE], tail)
     lose(rank, causes.DATA_PARALLEL, sum(us[codes.SCATTER : codes.GATHER + 1]))
 
 
-def lose(rank: RankState, cause: int, us: int) -> None:
+def lose(rank: RankState, cause: int, us: int, tail: Tail | None = None) -> None:
     rank.stretch.lost_us[cause] += us
     rank.tally.lost_us[cause] += us
-    if us > PAUSE_FLOOR_US and (us > _NOTABLE_US or us > (rank.usual_step_us or 0) // 8):
+    if notable := us > PAUSE_FLOOR_US and (us > _NOTABLE_US or us > (rank.usual_step_us or 0) // 8):
         rank.tally.events[cause] += 1
+    if tail is not None:
+        tail.lost_us[cause] += us
+        tail.events[cause] += notable
 
 
 def _report_stalls(
-    rank: RankState, span: Span, us: tuple[int, ...], end_us: int, report: Callable[[Incident], None]
+    rank: RankState, span: Span, us: tuple[int, ...], end_us: int, report: Callable[[Incident], None], tail: Tail | None
 ) -> None:
     started = span.loader >= 0 and loader_of(rank, span.loader).started
     kinds = {
@@ -144,6 +155,8 @@ def _report_stalls(
             start_us = end_us - (for_us if kind == "data" else sum(us))
             report(incidents.make(rank, kind, start_us, end_us - us[codes.BLOCKED], for_us, *blamed))
             rank.stretch.has_incident = True
+            if tail is not None:
+                tail.stalls += 1
 
 
 def _count_progress(rank: RankState, steps: int, batches: int) -> None:

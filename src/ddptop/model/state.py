@@ -53,6 +53,16 @@ class Leg(Struct, omit_defaults=True, gc=False):
     step: int | None = None  # the rank's, which may have gone on by the time its peers are heard from
 
 
+class Tail(Struct, omit_defaults=True, gc=False):
+    """What a rank's tally has gained since its last work, besides time."""
+
+    lost_us: list[int] = field(default_factory=by_cause)
+    events: list[int] = field(default_factory=by_cause)
+    caused_us: int = 0
+    stalls: int = 0  # incidents in its name
+    slow_transfers: int = 0  # and in nobody's, to which it came last
+
+
 class Seen(Struct, omit_defaults=True, gc=False):
     stack: Stack
     at_us: int
@@ -93,6 +103,7 @@ class RankState(Struct, omit_defaults=True, gc=False):
     warm_up_us: int | None = None  # None while it lasts
     work: int = 0  # spans that held a batch or compute
     tail_us: tuple[int, int, int] = (0, 0, 0)  # comm, peer wait and host since the last of those
+    tail: Tail | None = None
     reading: int = -1  # the loader whose pass it is in
     step_us: int = 0
     recent_steps_us: list[int] = []

@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from ..wire import codes
 from . import causes, incidents
 from .groups import Groups
-from .spans import add_blocked
+from .spans import add_blocked, tail_of
 from .state import Incident, Leg, State, Stretch
 from .tally import Tally, by_cause
 
@@ -78,11 +78,15 @@ class Syncs:
                 tally.sync_bytes += leg.sync.nbytes
                 tally.lost_us[causes.TRANSFER] += comm_us
                 leg.stretch.lost_us[causes.TRANSFER] += comm_us
+                if leg.work < 0 and (tail := tail_of(rank, leg.work)):
+                    tail.lost_us[causes.TRANSFER] += comm_us
                 if leg.extra:
                     tally.extra_syncs += 1
                     _lose(tally, leg.stretch, causes.EXTRA_SYNC, comm_us)
         if culprit in ranks:
             ranks[culprit].tally.caused_us += sum(waits_us)
+            if culprit in legs and (tail := tail_of(ranks[culprit], legs[culprit].work)):
+                tail.caused_us += sum(waits_us)
         tallies = [rank.tally for rank in members]
         if compared and not rooted:
             _compare(tallies, stretches)
@@ -108,8 +112,12 @@ class Syncs:
                 (lost_us[causes.STRAGGLE], "compute"),
             )[1]
             self._report(replace(incidents.make(rank, kind, arrived_us - wait_us, arrived_us, wait_us), step=step))
+            if tail := tail_of(rank, leg.work):
+                tail.stalls += 1
         if leg.blocked_us > threshold_us:
             self._report(Incident(arrived_us, leg.blocked_us, step, "comm", None))
+            if tail := tail_of(rank, leg.work):
+                tail.slow_transfers += 1
 
 
 def _waits(legs: Legs, rooted: bool) -> tuple[int, list[int]]:

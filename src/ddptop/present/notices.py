@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ..findings import words
-from ..model.model import INCIDENTS_KEPT
 from ..model.snapshot import Snapshot
 
 
@@ -34,7 +33,7 @@ def notices_of(snapshot: Snapshot, others: Sequence[str] = ()) -> list[str]:
             f"The ring overflowed {words.count(snapshot.overflows, 'time')}: "
             "totals are whole, but some peer wait counts as comm."
         )
-    if (missing := min(snapshot.incident_count, INCIDENTS_KEPT) - len(snapshot.incidents)) > 0:
+    if missing := snapshot.incidents_lost:
         notices.append(f"The recording has lost the details of {words.count(missing, 'stall')}. Totals include them.")
     notices += [f"Probe: {problem}" for rank in snapshot.ranks.values() for problem in rank.facts.problems]
     by_topic = [item for node in snapshot.nodes.values() for item in node.notices.items()]

@@ -123,7 +123,9 @@ def _rank(rank: RankState, offset_us: int) -> RankState:
     fresh = RankState(rank.facts, rank.node)
     return structs.replace(
         rank,
-        **{name: getattr(fresh, name) for name in ("tally", "marks", "tail_us", "stretch", "anchor", "held_up")},
+        **{
+            name: getattr(fresh, name) for name in ("tally", "marks", "tail_us", "tail", "stretch", "anchor", "held_up")
+        },
         at_us=rank.at_us + offset_us,
         warm_up_us=None if rank.warm_up_us is None else 0,
         loaders={number: _loader(each, offset_us) for number, each in rank.loaders.items()},

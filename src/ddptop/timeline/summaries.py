@@ -6,7 +6,7 @@ from bisect import bisect_right
 from collections.abc import Iterator
 from typing import TypeVar
 
-from ..model.model import INCIDENTS_KEPT
+from ..model.incidents import KEPT
 from ..model.state import Incident
 from ..recording.codec import Damaged, unpack
 from ..recording.reader import Recording
@@ -43,11 +43,11 @@ class Summaries:
         decoded: dict[int, list[Incident]] = {}
         count = 0
         for at_us, blob in reversed(blobs[: bisect_right(blobs, until_us, key=lambda each: each[0])]):
-            if count >= INCIDENTS_KEPT:
+            if count >= KEPT:
                 break
             decoded[at_us] = self._decoded.get(at_us) or _unpack_list(blob, list[Incident])
             count += len(decoded[at_us])
-        self._decoded = {**self._decoded, **decoded} if len(self._decoded) < 2 * INCIDENTS_KEPT else decoded
+        self._decoded = {**self._decoded, **decoded} if len(self._decoded) < 2 * KEPT else decoded
         return [each for batch in reversed(decoded.values()) for each in batch]
 
 

@@ -1,0 +1,77 @@
+"""Time and lines that a rule could take for a fault, and that are none."""
+
+import pytest
+from generated_job import STALLED_AT, GeneratedNode
+
+from ddptop.findings.diagnose import diagnose
+from ddptop.model.model import Model
+from ddptop.present.report import report
+from ddptop.wire import codes
+from ddptop.wire.samples import End, Lines, RankTick, Span, Sync, Tick
+
+
+def report_of(ticks):
+    model = Model()
+    for tick in ticks:
+        model.apply(tick)
+    return report(diagnose(model.snapshot()))
+
+
+def span(phase, seconds, sync=None):
+    return Span((0,) * phase + (int(seconds * 1e6),), sync=sync)
+
+
+def torn_down(exit_code, spans_of):
+    """A job with stalls, whose ranks go through some more spans once the steps are done."""
+    ticks = list(GeneratedNode(stall_every_s=10).ticks(20))
+    ticks[-1].end, last = None, ticks[-1].ranks[0]
+    barrier = Sync(last.now.sync.group, last.now.sync.seq + 1, "barrier")
+    ranks = [RankTick(rank, last.steps, last.batches, spans_of(rank, barrier)) for rank in range(8)]
+    return report_of([*ticks, Tick(ticks[-1].node, ticks[-1].at_us + 31_000_000, ranks=ranks, end=End(exit_code))])
+
+
+TEAR_DOWNS = {
+    "all linger": lambda rank, barrier: [span(codes.GC, 10), span(codes.HOST, 20)],
+    "one lingers": lambda rank, barrier: [span(codes.HOST, 30)] * (rank == 3),
+    "all wait for one": lambda rank, barrier: [
+        span(codes.HOST, 30 * (rank == 3)),
+        span(codes.BLOCKED, 0.001 + 30 * (rank != 3), barrier),
+    ],
+    "a long last transfer": lambda rank, barrier: [span(codes.BLOCKED, 30, barrier)],
+}
+
+
+@pytest.mark.parametrize("name", TEAR_DOWNS)
+def test_tear_down_changes_no_figure_of_a_job_that_ends_well(name):
+    prompt, slow = (torn_down(0, spans_of) for spans_of in (lambda rank, barrier: [], TEAR_DOWNS[name]))
+    assert [each["code"] for each in prompt["findings"]] == ["slow-input"]
+    for part in ("findings", "incidents", "ranks", "notices"):
+        assert slow[part] == prompt[part]
+
+
+def test_the_last_pause_of_a_job_that_fails_is_kept():
+    failed = torn_down(1, TEAR_DOWNS["all wait for one"])
+    assert (failed["findings"][0]["code"], failed["findings"][0]["ranks"]) == ("host-pause", [3])
+    assert failed["incidents"][0]["kind"] == "host"
+
+
+@pytest.mark.parametrize(
+    ("fetches_us", "busy_samples", "blamed", "said"),
+    [
+        ([], 90, STALLED_AT.line, "mostly at dataset.py:41"),
+        ([], 4, None, "Rank 0 waits for data. The workers' fetches are not timed"),
+        ([20_000] * 2, 4, 88, "handing batches over"),
+        ([500_000] * 2, 90, STALLED_AT.line, "not known whether a core is free"),
+    ],
+)
+def test_a_workers_line_is_blamed_only_if_the_worker_is_busy(fetches_us, busy_samples, blamed, said):
+    ticks = list(GeneratedNode().ticks(10))
+    for tick in ticks:
+        tick.host, tick.ranks, tick.facts = None, tick.ranks[:1], tick.facts[:1]
+        tick.lines = [Lines(0, 100, [(codes.DATA, STALLED_AT, busy_samples)], 0, 0)]
+        (rank,) = tick.ranks
+        rank.spans = [each._replace(us=(0, 400_000)) if each.batches else each for each in rank.spans]
+        rank.loaders[0].fetch_us, rank.loaders[0].cpu_us = fetches_us, sum(fetches_us)
+    (found,) = [each for each in report_of(ticks)["findings"] if each["code"] == "slow-input"]
+    assert (found["cause"], found["where"] and found["where"]["line"]) == (None, blamed)
+    assert said in found["summary"]
