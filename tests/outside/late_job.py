@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader
 class Net(torch.nn.Sequential):
     def forward(self, inputs):
         if dist.get_rank() == 1 and not STEPS:
-            time.sleep(0.03)  # slow
+            time.sleep(0.08)  # slow
         return super().forward(inputs)
 
 
