@@ -28,9 +28,8 @@ class Samples(Dataset):
             time.sleep(0.6)  # slow
         if has_fault("stuck") and torch.utils.data.get_worker_info().id == 1:
             Path("gate").read_text()  # stuck
-        return (
-            index + dist.get_rank() / 2
-        )  # a tensor takes a handshake with the worker, which a loaded machine drags out
+        # Not a tensor: that takes a handshake with the worker, which a loaded machine drags out.
+        return index + dist.get_rank() / 2
 
 
 def train(rank=None, store=None):
