@@ -88,9 +88,13 @@ def loader_tally(rank: RankState, loader: int) -> LoaderTally:
     return rank.tally.loaders.get(loader) or rank.tally.loaders.setdefault(loader, LoaderTally())
 
 
+def _in_tail(rank: RankState, work: int) -> bool:
+    """Given a span's `work`: whether the span held no work, and none has followed."""
+    return work < 0 and -work == rank.work
+
+
 def tail_of(rank: RankState, work: int) -> Tail | None:
-    """Given a span's `work`: the rank's tail, if the span held no work and none has followed."""
-    if work >= 0 or -work != rank.work:
+    if not _in_tail(rank, work):
         return None
     rank.tail = rank.tail or Tail()
     return rank.tail
@@ -99,7 +103,7 @@ def tail_of(rank: RankState, work: int) -> Tail | None:
 def add_blocked(rank: RankState, comm_us: int, peer_us: int, work: int) -> None:
     rank.tally.comm_us += comm_us
     rank.tally.peer_us += peer_us
-    if work < 0 and -work == rank.work:  # as in `tail_of`
+    if _in_tail(rank, work):
         comm, peer, host = rank.tail_us
         rank.tail_us = (comm + comm_us, peer + peer_us, host)
 
