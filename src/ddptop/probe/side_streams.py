@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -16,19 +15,27 @@ from .rank import rank
 
 Args = tuple[Any, ...]
 
-_latest: dict[Any, SyncFields] = {}  # by stream: its last collective, until training has waited for it
-_covered: weakref.WeakKeyDictionary[Any, SyncFields] = weakref.WeakKeyDictionary()  # by event
+
+class _Deferred:
+    """A collective that training has yet to wait for. Each event that is recorded after it carries this."""
+
+    def __init__(self, sync: SyncFields) -> None:
+        self.sync = sync
+        self.awaited = False
+
+
+_latest: dict[Any, _Deferred] = {}  # by stream
 
 
 def install(
     can_block: Callable[[], bool], enter: Callable[[SyncFields], int], leave: Callable[[int, object], None]
 ) -> None:
     def enter_wait(args: Args, kwargs: object) -> int | None:
-        sync = _awaited(*args) if _covered and len(args) == 2 and can_block() else None
+        sync = _awaited(*args) if _latest and len(args) == 2 and can_block() else None
         return None if sync is None else enter(sync)
 
     feature = "timing collectives on side streams"
-    rank.resets += [_latest.clear, _covered.clear]
+    rank.resets.append(_latest.clear)
     # Stream.wait_stream is made of these two.
     wrap(feature, Target("torch.cuda", "Stream.record_event"), _before_record, _after_record)
     wrap(feature, Target("torch.cuda", "Stream.wait_event"), enter_wait, leave)
@@ -42,25 +49,24 @@ def defer(sync: SyncFields) -> bool:
     stream = torch.cuda.current_stream(clock.devices[0])
     if stream == clock.stream:
         return False
-    _latest[stream] = sync
+    _latest[stream] = _Deferred(sync)
     return True
 
 
-def _before_record(args: Args, kwargs: object) -> SyncFields | None:
+def _before_record(args: Args, kwargs: object) -> _Deferred | None:
     return _latest.get(args[0]) if _latest else None
 
 
-def _after_record(sync: SyncFields, event: Any) -> None:
+def _after_record(deferred: _Deferred, event: Any) -> None:
+    # On the event itself: in torch 2.10 to 2.12 a weak reference to one dangles once it is freed.
     if isinstance(event, torch.cuda.Event):
-        _covered[event] = sync
+        event._ddptop_follows = deferred
 
 
 def _awaited(stream: Any, event: Any) -> SyncFields | None:
-    clock = rank.clock
-    if not isinstance(clock, CudaClock) or not isinstance(event, torch.cuda.Event) or stream != clock.stream:
+    clock, deferred = rank.clock, getattr(event, "_ddptop_follows", None)
+    if deferred is None or deferred.awaited or not isinstance(clock, CudaClock) or stream != clock.stream:
         return None
-    sync = _covered.get(event)
-    for waiting in (_covered, _latest) if sync else ():  # a collective is waited for once
-        for key in [key for key, each in waiting.items() if each == sync]:
-            del waiting[key]
+    deferred.awaited = True
+    sync: SyncFields = deferred.sync
     return sync
