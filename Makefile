@@ -1,14 +1,23 @@
 PYTHON ?= python3
 BIN := .venv/bin
+TORCH := 2.13.0
+CUDA_TORCH := 2.14.1
+# Real GPUs take one test at a time. Without any, each test has stand-ins of its own.
+ON_GPUS := PATH="$(CURDIR)/.venv-cuda/bin:$$PATH" $(if $(wildcard /dev/nvidiactl),pytest,tests/vgpu/vgpu -n 3 pytest -n 2)
 
 # Modules are compiled as they are first used, and the tests start Python hundreds of times.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint soak bench scorecard versions
+.PHONY: demo test test-cuda demos-cuda lint soak bench scorecard versions
 
 .venv/ready: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt torch==$(TORCH) --editable '.[dev]'
+	touch $@
+
+.venv-cuda/ready: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv-cuda
+	.venv-cuda/bin/pip install --quiet --no-compile --constraint constraints.txt torch==$(CUDA_TORCH) --editable '.[dev-cuda]'
 	touch $@
 
 demo: .venv/ready
@@ -16,6 +25,12 @@ demo: .venv/ready
 
 test: .venv/ready
 	$(BIN)/pytest --numprocesses 3 --dist loadfile
+
+test-cuda: .venv-cuda/ready
+	$(ON_GPUS) tests/cuda tests/vgpu --dist loadgroup
+
+demos-cuda: .venv-cuda/ready
+	TEST_SOAK=1 $(ON_GPUS) tests/cuda/test_cuda_demos.py -n 0
 
 lint: .venv/ready
 	$(BIN)/ruff check .

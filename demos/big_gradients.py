@@ -12,7 +12,7 @@ def main() -> None:
     accumulate = 4 if job.fixed else 1
     if job.steps:
         job = dataclasses.replace(job, steps=max(1, job.steps // accumulate))
-    train(job, distribute(job, BigTable()), shared_loader(job, RandomImages()), accumulate=accumulate)
+    train(job, distribute(job, BigTable(job.device)), shared_loader(job, RandomImages()), accumulate=accumulate)
 
 
 if __name__ == "__main__":

@@ -14,9 +14,9 @@ def main() -> None:
     if torch.cuda.device_count() < 2:
         sys.exit(f"This demo needs 2 GPUs or more, and PyTorch sees {torch.cuda.device_count()}.")
     job = join(options)
-    encoder = nn.Sequential(nn.Conv2d(3, 128, 3, padding=1), nn.ReLU())
     layers = [nn.Conv2d(128, 128, 7, padding=3) for _ in range(12)]
-    head = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(128, CLASSES))
+    encoder = nn.Sequential(nn.Conv2d(3, 128, 3, padding=1), *layers[:2])
+    head = nn.Sequential(*layers[2:], nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(128, CLASSES))
     if job.fixed:
         model = nn.DataParallel(nn.Sequential(encoder, head))
     else:

@@ -39,7 +39,7 @@ def main() -> None:
         restart_with_private_shm()
     job = join(options)
     images = RandomImages(side=74)  # 1 MB a batch
-    loader = shared_loader(job, images, num_workers=2, prefetch_factor=2 if job.fixed else 29)
+    loader = shared_loader(job, images, num_workers=2, prefetch_factor=2 if job.fixed else 29, pin_memory=False)
     train(job, distribute(job, Offloaded()), loader)
 
 

@@ -8,7 +8,7 @@ from training_loop import distribute, join, parse_options, train
 def main() -> None:
     job = join(parse_options(__doc__, fix="run all but the last batch of a step under no_sync()"))
     loader = shared_loader(job, RandomImages())
-    train(job, distribute(job, BigTable()), loader, accumulate=4, no_sync=job.fixed)
+    train(job, distribute(job, BigTable(job.device)), loader, accumulate=4, no_sync=job.fixed)
 
 
 if __name__ == "__main__":

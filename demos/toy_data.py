@@ -44,4 +44,5 @@ def share(job: Job, dataset: Dataset) -> DistributedSampler:
 def shared_loader(job: Job, dataset: Dataset, num_workers: int = 1, **options: Any) -> DataLoader:
     """This rank's share of the dataset, shuffled."""
     options.setdefault("persistent_workers", num_workers > 0)
+    options.setdefault("pin_memory", job.device.type == "cuda")
     return DataLoader(dataset, BATCH, sampler=share(job, dataset), num_workers=num_workers, **options)

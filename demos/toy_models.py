@@ -2,14 +2,29 @@
 
 import time
 
+import torch
 from torch import Tensor, nn
 
 CLASSES = 10
 
 
+def occupy(gpu: torch.device, seconds: float) -> None:
+    """Launch a kernel that lasts about so long, in place of a model large enough for a GPU."""
+    khz = getattr(torch.cuda.get_device_properties(gpu), "clock_rate", 1_500_000)
+    torch.cuda._sleep(int(1000 * khz * seconds))
+
+
+class Ballast(nn.Module):
+    def forward(self, images: Tensor) -> Tensor:
+        if images.is_cuda:
+            occupy(images.device, 0.03)
+        return images
+
+
 def small_cnn() -> nn.Module:
-    """About 30 ms a step on one core, for 16 images of 32 by 32."""
+    """About 30 ms a step on one core, for 16 images of 32 by 32. A GPU is given as much to do."""
     return nn.Sequential(
+        Ballast(),
         _block(3, 16),
         _block(16, 32),
         nn.MaxPool2d(2),
@@ -25,7 +40,7 @@ def _block(channels_in: int, channels_out: int) -> nn.Module:
 
 
 class Offloaded(nn.Module):
-    """Sleeps through its step, as a host does while its accelerator works, leaving the cores free."""
+    """Keeps a GPU busy for its step. Without one it sleeps, as a host then does, leaving the cores free."""
 
     def __init__(self, step_s: float = 0.03) -> None:
         super().__init__()
@@ -33,17 +48,20 @@ class Offloaded(nn.Module):
         self.head = nn.Linear(3, CLASSES)
 
     def forward(self, images: Tensor) -> Tensor:
-        time.sleep(self.step_s)
+        if images.is_cuda:
+            occupy(images.device, self.step_s)
+        else:
+            time.sleep(self.step_s)
         return self.head(images.mean(dim=(2, 3)))
 
 
 class BigTable(nn.Module):
-    """Adds rows of a 16 MB embedding to its output: much gradient to exchange, for little arithmetic."""
+    """Adds rows of an embedding to its output: 16 MB of gradient, or 1 GB on a GPU, for little arithmetic."""
 
-    def __init__(self) -> None:
+    def __init__(self, device: torch.device) -> None:
         super().__init__()
         self.head = nn.Linear(3, CLASSES)
-        self.table = nn.Embedding(400_000, CLASSES)
+        self.table = nn.Embedding(25_000_000 if device.type == "cuda" else 400_000, CLASSES, device=device)
 
     def forward(self, images: Tensor) -> Tensor:
         rows = (images[:, 0, 0, 0] * (self.table.num_embeddings - 1)).long()

@@ -1,8 +1,24 @@
+import functools
 import os
 from pathlib import Path
 
 import pytest
-from harness import Sandbox
+from harness import ON_STAND_IN, Sandbox
+
+from ddptop.doctor.training import find_torch
+
+
+@functools.cache
+def gpus():
+    return find_torch().gpus if ON_STAND_IN or Path("/dev/nvidiactl").exists() else 0
+
+
+def pytest_runtest_setup(item):
+    if marker := item.get_closest_marker("gpu"):
+        if marker.kwargs.get("stand_in") and not ON_STAND_IN:
+            pytest.skip("needs the stand-in GPU: run `make test-cuda` on a machine with no real one")
+        if gpus() < (count := marker.kwargs.get("count", 1)):
+            pytest.skip(f"needs {count} CUDA device{'s' * (count > 1)}: run `make test-cuda`")
 
 
 @pytest.fixture

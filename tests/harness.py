@@ -15,6 +15,7 @@ JOBS = Path(__file__).parent / "jobs"
 FIXTURES = Path(__file__).parent / "fixtures"
 DDPTOP = [sys.executable, "-m", "ddptop"]
 SOAK = bool(os.environ.get("TEST_SOAK"))  # repeat as often as takes too long for CI
+ON_STAND_IN = "VGPU_DIR" in os.environ
 PATIENCE_S = int(os.environ.get("TEST_PATIENCE_S", "180"))  # no test measures speed, and the machine may be loaded
 
 
@@ -52,6 +53,9 @@ class Sandbox:
         self.folder = folder
         self.runtime = folder / "runtime"
         self.env = {**os.environ, "DDPTOP_RUNTIME_DIR": str(self.runtime), "OMP_NUM_THREADS": "1"}
+        if ON_STAND_IN:
+            self.env["VGPU_DIR"] = str(folder / "vgpu")  # GPUs of its own
+            (folder / "vgpu").mkdir()
         self._started = []
 
     def call(self, command, env=None, **options):

@@ -9,7 +9,7 @@ NO_VALUE = 2**64 - 1
 H100 = {
     "name": "NVIDIA H100 80GB HBM3", "total": 81559 * MIB, "reserved": 480 * MIB, "used": 31744 * MIB,
     "utilization": 100, "power": 634_120, "power_limit": 700_000, "temperature": 61,
-    "clock": 1980, "max_clock": 1980, "reasons": 0, "processes": "",
+    "clock": 1980, "max_clock": 1980, "reasons": 0, "processes": "", "events": 0xB,
 }  # fmt: skip
 
 

@@ -6,7 +6,7 @@
 #include <string.h>
 #include <unistd.h>
 
-enum { SUCCESS = 0, NOT_SUPPORTED = 3, INSUFFICIENT_SIZE = 7, TEXT = 512 };
+enum { SUCCESS = 0, NOT_SUPPORTED = 3, INSUFFICIENT_SIZE = 7, TIMEOUT = 10, TEXT = 512 };
 typedef unsigned long long u64;
 typedef struct { unsigned pid; u64 bytes; unsigned gpu_instance, compute_instance; } Process;
 typedef struct { unsigned version; u64 total, reserved, free, used; } Memory;
@@ -74,6 +74,12 @@ int nvmlDeviceGetMemoryInfo(void *device, u64 *out) {
   out[0] = all.total, out[1] = all.free, out[2] = all.used + all.reserved;
   return status;
 }
+
+/* It has no events to tell of. */
+int nvmlEventSetCreate(void **out) { *out = (void *)1; return SUCCESS; }
+int nvmlDeviceGetSupportedEventTypes(void *d, u64 *out) { return wide(d, "events", out); }
+int nvmlDeviceRegisterEvents(void *d, u64 types, void *set) { return SUCCESS; }
+int nvmlEventSetWait_v2(void *set, void *out, unsigned timeout_ms) { return TIMEOUT; }
 
 #ifndef OLD_DRIVER
 int nvmlDeviceGetMemoryInfo_v2(void *d, Memory *out) { return memory(d, out); }

@@ -111,7 +111,7 @@ class Node:
         sample = self._nvml.take()
         if sample is None:
             return {"gpu": "No GPU readings: NVML does not answer."} if waited_s > _NVML_PATIENCE_S else {}
-        tick.gpus = sample.readings
+        tick.gpus, tick.gpu_faults = sample.readings, sample.faults
         if full or sample.facts != self._gpu_facts:
             tick.gpu_facts = self._gpu_facts = copy.deepcopy(sample.facts)
         return {"gpu": sample.problem}

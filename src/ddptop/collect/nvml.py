@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..wire.samples import GpuFacts, GpuProcess, GpuReading
+from ..wire.samples import GpuFacts, GpuFault, GpuProcess, GpuReading
 from ..wire.text import printable
 from . import procfs
 
 _MPS_SERVER = "nvidia-cuda-mps"  # runs the job's own kernels
+_MAX_EVENTS = 256  # in one sample; the rest wait for the next
 
 
 @dataclass
@@ -20,6 +22,7 @@ class GpuSample:
     facts: list[GpuFacts] = field(default_factory=list)
     readings: list[GpuReading] = field(default_factory=list)
     problem: str = ""
+    faults: list[GpuFault] = field(default_factory=list)  # since the last sample
 
 
 class Nvml:
@@ -28,12 +31,34 @@ class Nvml:
         self._roots = roots
         self._devices: list[tuple[Any, GpuFacts]] | None = None
         self._problem = ""
+        self._events: Any = None
 
     def sample(self) -> GpuSample:
         if self._devices is None:
             self._devices = self._discover()
         readings = [self._reading(handle, facts) for handle, facts in self._devices]
-        return GpuSample([facts for _, facts in self._devices], self._name_foreign(readings), self._problem)
+        facts = [facts for _, facts in self._devices]
+        return GpuSample(facts, self._name_foreign(readings), self._problem, self._faults(self._devices))
+
+    def _listen(self, handle: Any) -> None:
+        """The driver tells only of the events that come from now on."""
+        api = self._api
+        self._events = self._events or api.nvmlEventSetCreate()
+        wanted = api.nvmlEventTypeXidCriticalError | api.nvmlEventTypeDoubleBitEccError
+        api.nvmlDeviceRegisterEvents(handle, wanted & api.nvmlDeviceGetSupportedEventTypes(handle), self._events)
+
+    def _faults(self, devices: list[tuple[Any, GpuFacts]]) -> list[GpuFault]:
+        indices = {_address(handle): facts.index for handle, facts in devices}
+        faults: list[GpuFault] = []
+        for _ in range(_MAX_EVENTS if self._events else 0):
+            try:
+                event = self._api.nvmlEventSetWait_v2(self._events, 0)
+            except self._failures:  # a timeout, once there are no more
+                break
+            xid = event.eventData if event.eventType == self._api.nvmlEventTypeXidCriticalError else None
+            if (index := indices.get(_address(event.device))) is not None and GpuFault(index, xid) not in faults:
+                faults.append(GpuFault(index, xid))
+        return faults
 
     def _discover(self) -> list[tuple[Any, GpuFacts]]:
         try:
@@ -68,6 +93,7 @@ class Nvml:
             facts.max_clock_mhz = self._ask(
                 facts, "top clock", pynvml.nvmlDeviceGetMaxClockInfo, handle, pynvml.NVML_CLOCK_SM
             )
+            self._ask(facts, "Xid and ECC events", self._listen, handle)
             devices.append((handle, facts))
         return devices
 
@@ -143,6 +169,10 @@ class Nvml:
             )
             for reading in readings
         ]
+
+
+def _address(handle: Any) -> int | None:
+    return ctypes.cast(handle, ctypes.c_void_p).value
 
 
 def _watts(milliwatts: int | None) -> int | None:

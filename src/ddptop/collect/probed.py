@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from ..wire import codes, ring
-from ..wire.samples import LoaderFacts, Now, RankFacts, RankTick, Span, Sync
+from ..wire.samples import LoaderFacts, Now, RankFacts, RankTick, Span, StreamView, Sync
 from ..wire.text import printable
 from . import procfs
 from .frames import RawFrame, Sources
@@ -22,6 +22,8 @@ from .workers import Loader, QueueRow
 T = TypeVar("T")
 _UNREAD_AT_MOST = ring.RANK.capacity // 32
 _FEW_STEPS = 3
+_FRESH_NS = (300_000_000, 1_500_000_000)
+_LONG_IN_A_CALL_US = 300_000
 _TOTALS = slice(-1 - codes.PHASES, -1)  # of a record or a slot
 
 
@@ -61,6 +63,18 @@ class _Queues:
     allocator_mb: list[tuple[int, int]]
 
 
+@dataclass
+class _Device:
+    at_ns: int
+    phase: int
+    sync: tuple[int, int, int, int]
+    site: RawFrame | None
+    busy: bool
+    ahead: bool
+    launch_gaps: float
+    hidden_data_wait: float
+
+
 class ProbedRank(RankProcess):
     def __init__(self, pid: int, folder: str) -> None:
         super().__init__(pid, folder)
@@ -71,6 +85,8 @@ class ProbedRank(RankProcess):
         if self.open_ring():
             self._probed_at = os.stat(os.path.join(folder, f"{pid}{ring.RANK.suffix}")).st_atime
         self._slot: tuple[int, ...] | None = None
+        self._device: _Device | None = None
+        self._glanced_ns = 0
         self._spans: list[Span] = []
         self._allocator_mb: list[tuple[int, int]] = []
         self._step_us = 0
@@ -89,8 +105,31 @@ class ProbedRank(RankProcess):
 
     @property
     def since_ns(self) -> int | None:
-        """When the phase in progress began, on the monotonic clock."""
+        """When the host's phase in progress began, on the monotonic clock."""
         return None if self._slot is None else self._slot[0]
+
+    @property
+    def launched_steps(self) -> int:
+        """By the host's count, which on CUDA is ahead of `steps`."""
+        return 0 if self._slot is None else self._slot[ring.STEPS - 1] or self._slot[ring.BATCHES - 1]
+
+    @property
+    def gpu_busy(self) -> bool | None:
+        device = self._seen_device()
+        return device.busy if device else None
+
+    def _accounted_ns(self) -> int:
+        """The moment that the totals reach. On CUDA, that is when the device came to where it is."""
+        assert self._slot is not None
+        return self._slot[2] + sum(self._slot[_TOTALS])
+
+    def _seen_device(self) -> _Device | None:
+        """None while the GIL is held, say. The longer the device had been in one place, the longer a look holds."""
+        device = self._device
+        if device is None or self._slot is None or self.gone:
+            return None
+        holds_ns = min(max(_FRESH_NS[0], (device.at_ns - self._accounted_ns()) // 2), _FRESH_NS[1])
+        return device if self._glanced_ns - device.at_ns < holds_ns else None
 
     def is_still(self, since_ns: int) -> bool:
         """Whether the phase that began then is in progress at this instant. Any thread may ask."""
@@ -108,9 +147,14 @@ class ProbedRank(RankProcess):
             self._take_queues(_convert(queues, _Queues))
         for loader in self.loaders.values():
             loader.open_rings()
+        self._glanced_ns = time.monotonic_ns()
+        if self.facts.clock == "cuda" and (device := self.ring.news(ring.DEVICE)) is not None:
+            self._device = _convert(device, _Device)
+            if not 0 <= self._device.phase < codes.GPU_WORK:
+                raise ring.DamagedRing("no such phase")
         self._slot = self.ring.slot() or self._slot
         if self._slot is not None:
-            if not 0 <= self._slot[1] < codes.PHASES or min(map(sub, self._slot[_TOTALS], self._last[_TOTALS])) < 0:
+            if not 0 <= self._slot[1] < codes.GPU_WORK or min(map(sub, self._slot[_TOTALS], self._last[_TOTALS])) < 0:
                 raise ring.DamagedRing("no such phase, or time runs backwards")
             if self._slot[-1] - self._last[-1] > _UNREAD_AT_MOST or len(self._recent_steps_us) < _FEW_STEPS:
                 self._take_records()
@@ -127,6 +171,10 @@ class ProbedRank(RankProcess):
             return None
         since_ns, phase, began_ns = self._slot[:3]
         group, seq, op, nbytes, loader, worker = self._slot[ring.GROUP - 1 : ring.WORKER_ID]
+        if (device := self._seen_device()) is not None:
+            since_ns, phase, (group, seq, op, nbytes) = self._accounted_ns(), device.phase, device.sync
+            if device.busy and phase in (*codes.HOST_PHASES, *codes.DATA_PHASES):
+                phase = codes.OPTIMIZER  # which stands for all of the GPU's work between steps
         for_us = max(0, time.monotonic_ns() - since_ns) // 1000
         # Before the first batch or forward there are no totals, which the empty tuple says.
         open_us = (_durations(self._slot[_TOTALS], self._last[_TOTALS]) or (0,)) if began_ns else ()
@@ -144,7 +192,16 @@ class ProbedRank(RankProcess):
         probed_for_s = time.time() - self._probed_at
         ticks = [loader.tick(detailed, waited_us > 80_000, probed_for_s) for loader in self.loaders.values()]
         loaders = [tick for tick in ticks if tick is not None]
-        return RankTick(number, self.steps, self.batches, spans, now, usage, loaders, self._allocator_mb)
+        stream = self._stream_view(now) if now else None
+        return RankTick(number, self.steps, self.batches, spans, now, usage, loaders, self._allocator_mb, stream)
+
+    def _stream_view(self, now: Now) -> StreamView | None:
+        if (device := self._seen_device()) is None:
+            return None
+        view = StreamView(device.busy, None, device.ahead, device.launch_gaps, device.hidden_data_wait)
+        if device.site and now.phase == codes.BLOCKED and now.for_us > _LONG_IN_A_CALL_US:
+            view.called_at = next(iter(self.sources.stack([device.site])), None)
+        return view
 
     def close(self, remove: bool = True) -> None:
         for loader in self.loaders.values():

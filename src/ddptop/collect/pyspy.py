@@ -75,8 +75,14 @@ def dump(pid: int) -> list[RawFrame]:
         raise SpyFailed("no Python thread")
     main = max(stacks, key=_importance)
     if main[0][2] == "_engine_run_backward":  # on CUDA, backward's Python code runs on autograd's thread
-        return next((stack for stack in stacks if bare(stack[-1][2]) == "apply"), []) + main
+        return next(filter(_is_called_from_native_code, stacks), []) + main
     return main
+
+
+def _is_called_from_native_code(stack: Sequence[RawFrame]) -> bool:
+    """The thread is neither the main one, nor one of `threading`'s, nor the probe's."""
+    file, _, function = stack[-1]
+    return _importance(stack) == 0 and bare(function) != "_bootstrap" and "/ddptop/probe/" not in file
 
 
 def whole_numbers(pid: int, function: str, names: Sequence[str]) -> list[int] | None:

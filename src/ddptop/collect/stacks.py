@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
+import random
 import time
 from collections import Counter
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import msgspec
 
@@ -25,6 +27,7 @@ _BURST_S = 2
 _STALL_S = 0.3  # at least
 _FLIGHT_AFTER_S = 3
 
+T = TypeVar("T")
 Sample = Stack | Lines | Flight
 
 
@@ -43,8 +46,8 @@ class Stacks:
         self._jobs: dict[tuple[str, Target], Future[Sample | None]] = {}
         self._wanted: dict[Target, int | None] = {}  # and the start of the stall that each is to show
         self._next_dump_s: dict[int, float] = {}  # by rank: how far into its stall
-        self._stall_s: dict[int, float] = {}
-        self._flight_taken: set[int] = set()
+        self._stall_s: dict[int, tuple[float, bool | None]] = {}  # and whether its GPU had work
+        self._next_flight_s: dict[int, float] = {}
         self._bursts: Counter[Target] = Counter()
         self._next_burst: dict[Target, float] = {}
         self._focus: dict[Target, tuple[float, bool]] = {}
@@ -85,8 +88,9 @@ class Stacks:
             elif (taken := future.result()) is not None:
                 samples.append(taken)
         for sample in samples:
-            if isinstance(sample, Stack) and sample.stall_age_us is not None:
-                sample.stall_age_us += time.monotonic_ns() // 1000  # `_dump` left minus its start there
+            if isinstance(sample, Stack) and sample.stall_age_us is not None and sample.age_us is not None:
+                now_us = time.monotonic_ns() // 1000  # `_dump` left minus each moment there
+                sample.stall_age_us, sample.age_us = sample.stall_age_us + now_us, sample.age_us + now_us
         return samples
 
     def finish(self, timeout_s: float) -> None:
@@ -99,10 +103,13 @@ class Stacks:
 
     def _watch_for_stall(self, number: int, rank: ProbedRank) -> None:
         stalled_s = (time.monotonic_ns() - rank.since_ns) / 1e9 if rank.since_ns and not rank.gone else 0.0
-        if stalled_s < self._stall_s.get(number, 0):
+        if rank.gpu_busy and (now := rank.now()) is not None:  # a host that waits for a moving GPU is not stalled
+            stalled_s = min(stalled_s, now.for_us / 1e6)
+        earlier_s, was_busy = self._stall_s.get(number, (0, None))
+        if stalled_s < earlier_s or rank.gpu_busy != was_busy:
             self._next_dump_s.pop(number, None)
-            self._flight_taken.discard(number)
-        self._stall_s[number] = stalled_s
+            self._next_flight_s.pop(number, None)
+        self._stall_s[number] = stalled_s, rank.gpu_busy
         if stalled_s < _STALL_S:
             return
         first_s = 2.0 if (usual_s := rank.usual_step_s) is None else 3 * usual_s
@@ -120,8 +127,9 @@ class Stacks:
             for worker in [owing] if owing >= 0 else list(loader.workers)[:_MAX_DUMPS]:
                 self._wanted[Target(number, now.loader, worker)] = rank.since_ns
         self._wanted[Target(number)] = rank.since_ns
-        if stalled_s >= _FLIGHT_AFTER_S and rank.facts.groups and number not in self._flight_taken:
-            self._flight_taken.add(number)
+        if stalled_s >= self._next_flight_s.get(number, _FLIGHT_AFTER_S) and rank.facts.groups:
+            # On CUDA a collective can end with no mark to show it, so an old dump proves nothing.
+            self._next_flight_s[number] = 1.2 * stalled_s if rank.facts.clock == "cuda" else math.inf
             self._jobs["flight", Target(number)] = in_thread(lambda: _flight(number, rank))
 
     def _running(self, kind: str) -> int:
@@ -145,31 +153,35 @@ class Stacks:
         return True
 
     def _dump(self, since_ns: int | None, target: Target, process: Process, rank: RankProcess) -> Stack | None:
+        began_ns, gpu_busy = time.monotonic_ns(), isinstance(rank, ProbedRank) and process is rank and rank.gpu_busy
         origin, raw = "py-spy", self._spy(process, rank, lambda: [pyspy.dump(process.pid)])
         if raw is None:
             origin, raw = "inside", [_stack_inside(process)]
         if not raw[0] or (since_ns is not None and not (isinstance(rank, ProbedRank) and rank.is_still(since_ns))):
             return None  # the stall ended first, so the stack may show something else
         stack = Stack(target.rank, rank.sources.stack(raw[0]), target.worker, target.loader, origin)
-        stack.stall_age_us = None if since_ns is None else -since_ns // 1000
+        if since_ns is not None:
+            stack.stall_age_us, stack.age_us, stack.gpu_busy = -since_ns // 1000, -began_ns // 1000, bool(gpu_busy)
         return stack
 
     def _burst(self, target: Target, process: Process, rank: RankProcess) -> Lines | None:
         sources = rank.sources
-        samples = self._spy(process, rank, lambda: pyspy.record(process.pid, _BURST_S))
-        if samples is None:
-            samples, deadline = [], time.monotonic() + _BURST_S
-            while time.monotonic() < deadline and (raw := _stack_inside(process)):
-                samples.append(raw)
-                time.sleep(1 / pyspy.RATE_HZ)
+        samples = self._samples(process, rank)
         counts: Counter[tuple[int, Frame]] = Counter()
-        for raw in samples:
-            phase = phase_of(raw) if target.worker < 0 else codes.DATA
+        for gpu_busy, raw in samples:
+            phase = codes.GPU_WORK if gpu_busy else phase_of(raw) if target.worker < 0 else codes.DATA
             # An idle worker, or a rank that waits for one, is at no line that makes data slow.
             if (phase != codes.DATA or is_fetching(raw)) and (frame := sources.innermost(raw)) is not None:
                 counts[phase, frame] += 1
         top = [(phase, sources.with_source(frame), count) for (phase, frame), count in counts.most_common(12)]
         return Lines(target.rank, len(samples), top, target.worker, target.loader) if samples else None
+
+    def _samples(self, process: Process, rank: RankProcess) -> list[tuple[bool, list[RawFrame]]]:
+        """Stacks, each with whether the GPU had work at that moment. Only the probe can tell that."""
+        if isinstance(rank, ProbedRank) and process is rank and rank.gpu_busy is not None:
+            return _repeated(lambda: _answer(rank, "sample", tuple[bool, list[RawFrame]]))
+        stacks = self._spy(process, rank, lambda: pyspy.record(process.pid, _BURST_S))
+        return [(False, raw) for raw in (_repeated(lambda: _stack_inside(process)) if stacks is None else stacks)]
 
     def _spy(
         self, process: Process, rank: RankProcess, take: Callable[[], list[list[RawFrame]]]
@@ -197,16 +209,27 @@ class Stacks:
         self.notice = f"{reason} Until then stacks come from inside the job, which is silent while the GIL is held."
 
 
-def _stack_inside(process: Process) -> list[RawFrame]:
+def _repeated(take: Callable[[], T | None]) -> list[T]:
+    samples, deadline = [], time.monotonic() + _BURST_S
+    while time.monotonic() < deadline and (sample := take()):
+        samples.append(sample)
+        time.sleep(random.uniform(0, 2 / pyspy.RATE_HZ))
+    return samples
+
+
+def _answer(process: Process, op: str, kind: type[T], timeout_s: float = 1) -> T | None:
     try:
-        return msgspec.convert(process.ask("stack", timeout_s=1), list[RawFrame])
+        return msgspec.convert(process.ask(op, timeout_s), kind)
     except msgspec.ValidationError:
-        return []
+        return None
+
+
+def _stack_inside(process: Process) -> list[RawFrame]:
+    return _answer(process, "stack", list[RawFrame]) or []
 
 
 def _flight(number: int, rank: ProbedRank) -> Flight | None:
-    try:
-        entries = msgspec.convert(rank.ask("flight", timeout_s=2), list[tuple[int, int, str]])
-    except msgspec.ValidationError:
+    since_ns, entries = rank.since_ns, _answer(rank, "flight", list[tuple[int, int, str]], timeout_s=2)
+    if entries is None or since_ns is None or not rank.is_still(since_ns):
         return None
     return Flight(number, [Sync(group, seq, op_of(name)) for group, seq, name in entries])

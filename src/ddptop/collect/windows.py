@@ -24,7 +24,6 @@ from .protocol import Update
 
 MAX_STEPS = 100
 _LEAD_S = 1.0
-_HOST_LEAD_STEPS = 2
 _OPEN_S = 15
 _PATIENCE_S = 60
 _READ_LIMIT_S = 300
@@ -68,9 +67,8 @@ class Windows:
         step_s = max(rank.usual_step_s or 1 for rank in chosen.values())
         on_cuda = any(rank.facts.clock == "cuda" for rank in chosen.values())
         # Far enough ahead that every rank hears of it in time, and so records the same steps.
-        # On CUDA the counts are the device's, and the host, which opens the window, is further on.
-        lead = 2 + int(_LEAD_S / max(step_s, 1e-4)) + _HOST_LEAD_STEPS * on_cuda
-        first = max(rank.steps or rank.batches for rank in chosen.values()) + lead
+        lead = 2 + int(_LEAD_S / max(step_s, 1e-4))
+        first = max(rank.launched_steps for rank in chosen.values()) + lead
         # The rank exports to a local folder: the recording's disk may be full or stalled.
         try:
             scratch = tempfile.mkdtemp(prefix="ddptop-window-")
@@ -79,7 +77,8 @@ class Windows:
             answer(Update(answer=text, failed=True, final=True))
             return
         limit_s = _OPEN_S + 3 * step_s * steps
-        deadline = time.monotonic() + _PATIENCE_S + limit_s + 2 * step_s * lead
+        to_go = first - min(rank.steps or rank.batches for rank in chosen.values())
+        deadline = time.monotonic() + _PATIENCE_S + limit_s + 2 * step_s * to_go
         self._open = window = _Window(time.monotonic_ns(), answer, scratch, deadline, chosen)
         for number, rank in chosen.items():
             rank.tell(

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from ..model import causes
 from ..model.snapshot import Snapshot
+from ..wire.samples import RankFacts
 from . import slowdown, words
 from .finding import Finding
 
@@ -45,13 +46,24 @@ def check(snapshot: Snapshot) -> Iterator[Finding]:
             "transfer",
             cost.severity,
             f"With every rank present, collectives still block each step for {words.duration(comm_us / steps)}{moved}.",
-            "Sync less often: accumulate gradients under no_sync(), or use larger batches. "
+            f"{_sync_less(snapshot.ranks[members[0]].facts)} "
             "If the rate is far below the link's, see which transport NCCL_DEBUG=INFO names.",
             members,
             cost=cost.whole_cost,
             evidence={**evidence, "bandwidth_gb_s": round(rate / 1e9, 3) if rate else None},
             recent_cost=cost.recent_cost,
         )
+
+
+def _sync_less(facts: RankFacts) -> str:
+    if facts.fsdp == 2:
+        return (
+            "Use larger batches. With memory to spare, set reshard_after_forward=False, or accumulate gradients "
+            "after model.set_requires_gradient_sync(False)."
+        )
+    if facts.fsdp or facts.replicas is not None:
+        return "Sync less often: accumulate gradients under no_sync(), or use larger batches."
+    return "Make fewer or smaller collectives for each sample, as larger batches do."
 
 
 def _out_of_view(snapshot: Snapshot) -> Iterator[Finding]:

@@ -86,7 +86,8 @@ def _slowdowns(snapshot: Snapshot) -> tuple[ModuleType, ...]:
 
 
 def _merged(findings: list[Finding]) -> list[Finding]:
-    kept = list(findings)
+    launch_bound = [each for each in findings if each.cause == "launch-bound"]  # two rules can find it
+    kept = [each for each in findings if not any(each is twin for twin in launch_bound[:-1])]
     for root in findings:
         symptoms = [
             each for each in kept if each.code in _EXPLAINS.get(root.code, ()) and set(each.ranks) & set(root.ranks)

@@ -11,13 +11,15 @@ from ..model.state import Position, Standstill
 from ..model.waits import chain_ends
 from ..wire import codes
 from ..wire.samples import Frame
-from . import slowdown, words
+from . import gpu_faults, slowdown, words
 from .finding import Finding
 
 _START_UP_US = 60_000_000  # downloads, rendezvous and communicator set-up are slow and silent
 _WORKER_START_US = 20_000_000
 _SAMPLED_BUSY_US = 30_000_000  # from outside, the length of a normal step is not known
 _COMPILE_US = 600_000_000
+_FAULT_BEFORE_US = 30_000_000
+_FIND_THE_KERNEL = "Run again with CUDA_LAUNCH_BLOCKING=1: the stack then stops at the kernel that does not end."
 
 
 class _Verdict(NamedTuple):
@@ -34,9 +36,11 @@ def check(snapshot: Snapshot) -> Iterator[Finding]:
         return
     waiters = [each for each in still.positions if each.waiting and each.for_us >= still.threshold_us]
     verdict = _stopped(still) or _stuck_worker(still) or _absent(still, waiters) or _left_behind(waiters)
-    verdict = verdict or _all_waiting(snapshot, still, waiters) or _frozen_alone(still, waiters)
+    verdict = verdict or _on_the_gpu(snapshot, still, waiters) or _all_waiting(snapshot, still, waiters)
+    verdict = verdict or _frozen_alone(still, waiters)
     if verdict is None:
         return
+    verdict, faulty = _with_hardware(snapshot, still, verdict)
     culprits = [each.rank for each in verdict.culprits]
     victims = [each for each in waiters if each.rank not in culprits]
     left_s = slowdown.time_left(snapshot, [(each.waiting.group, each.for_us) for each in waiters if each.waiting])
@@ -62,8 +66,25 @@ def check(snapshot: Snapshot) -> Iterator[Finding]:
             "hung_for_s": round(still.for_us / 1e6, 1),
             "timeout_in_s": None if left_s is None else round(left_s),
             "collectives": [_describe(snapshot, members) for members in _by_collective(waiters)[:8]],
+            **gpu_faults.evidence(faulty),
         },
     )
+
+
+def _with_hardware(
+    snapshot: Snapshot, still: Standstill, verdict: _Verdict
+) -> tuple[_Verdict, list[gpu_faults.Faulty]]:
+    """A fault of a culprit's GPU explains the hang, and so does any GPU's where no rank is to blame."""
+    if verdict.cause in ("stuck-worker", "uneven-inputs", "mismatched-collective"):
+        return verdict, []
+    suspects = {each.rank: each for each in verdict.culprits or still.positions}
+    began_us = still.at_us - max(each.for_us for each in still.positions)
+    faulty = gpu_faults.faulty(snapshot, suspects, began_us - _FAULT_BEFORE_US)
+    if not faulty:
+        return verdict, []
+    culprits = verdict.culprits or [suspects[each.rank] for each in faulty]
+    summary = f"{faulty[0].sentence} {verdict.summary}"
+    return verdict._replace(culprits=culprits, summary=summary, fix=faulty[0].fix), faulty
 
 
 def _stopped(still: Standstill) -> _Verdict | None:
@@ -131,6 +152,11 @@ def _absent(still: Standstill, waiters: list[Position]) -> _Verdict | None:
     short = [each for each in absent if _ran_out(still, each) and (each.phase is None or _is_frozen(still, each))]
     if short:
         return _uneven(short)
+    return _away(still, absent)
+
+
+def _away(still: Standstill, absent: list[Position]) -> _Verdict | None:
+    """Those of these ranks that are gone, or frozen on the host."""
     if gone := [each for each in absent if each.phase is None]:
         return _Verdict(
             "rank-stopped",
@@ -138,7 +164,7 @@ def _absent(still: Standstill, waiters: list[Position]) -> _Verdict | None:
             f"{words.ranks_do([each.rank for each in gone], 'has', 'have')} exited.",
             "Read its output for an error, and `dmesg` for the out-of-memory killer.",
         )
-    frozen = [each for each in absent if _is_frozen(still, each)]
+    frozen = [each for each in absent if _is_frozen(still, each) and not each.gpu_busy]
     if not frozen:
         return None
     first = frozen[0]
@@ -162,8 +188,32 @@ def _left_behind(waiters: list[Position]) -> _Verdict | None:
         behind,
         f"{words.ranks_do([each.rank for each in behind], 'has', 'have')} not got past {words.collective(sync)} "
         f"#{sync.seq}, which peers have finished: the device is stuck.",
-        f"Look for an Xid in `dmesg` on rank {behind[0].rank}'s node, and leave its GPU out.",
+        _FIND_THE_KERNEL,
     )
+
+
+def _on_the_gpu(snapshot: Snapshot, still: Standstill, waiters: list[Position]) -> _Verdict | None:
+    """A stream stands still outside any collective that the probe knows of.
+
+    It may be in one all the same, as inside a CUDA graph. So it is blamed only when no other rank could be.
+    """
+    stuck = [each for each in still.positions if each.gpu_busy and not each.waiting and _is_frozen(still, each)]
+    if not stuck:
+        return None
+    who, numbers = words.ranks([each.rank for each in stuck]), {each.rank for each in stuck}
+    if others := [each for each in still.positions if not each.waiting and each.rank not in numbers]:
+        verdict = _away(still, others)
+        return verdict and verdict._replace(summary=f"{verdict.summary} On {who} the GPU stands still meanwhile.")
+    first = stuck[0]
+    launched = "between steps" if first.phase == codes.OPTIMIZER else f"in {codes.PHASE_NAMES[first.phase or 0]}"
+    summary = f"On {who} the GPU has not finished the work that was launched {launched}."
+    if waiters and not snapshot.unseen + snapshot.lost:
+        return _Verdict("missing-rank", stuck, summary, _FIND_THE_KERNEL)
+    if len(still.positions) == 1 == snapshot.world_size:
+        # Outside the model, long work on one GPU may be all that the script wants.
+        patient = first.phase == codes.OPTIMIZER and still.for_us < _START_UP_US
+        return None if patient else _Verdict(None, stuck, summary, _FIND_THE_KERNEL)
+    return _Verdict(None, [], f"{summary} It may be a collective that the probe cannot see.", _FIND_THE_KERNEL)
 
 
 def _chain_ends(still: Standstill, waiters: list[Position]) -> list[Position]:
@@ -239,17 +289,20 @@ def _all_waiting(snapshot: Snapshot, still: Standstill, waiters: list[Position])
             if moving
             else _Verdict(None, [], f"{who} in {here}, for a peer that is not known.", "Press s for stacks.")
         )
+    if sync.op in ("send", "recv"):
+        summary = f"Every rank waits in {here}, and it is not known for which peer."
+        return _Verdict(None, [], summary, "Check that each send has a receive, in the same order.", waiters[0].where)
     return _Verdict(
         "transport",
         [],
         f"Every rank of the group is in {here}, and it does not end.",
-        "No rank is late, so suspect the network or a GPU: run with NCCL_DEBUG=INFO, and look for Xid in `dmesg`.",
+        "No rank is late, so look at the transport: run with NCCL_DEBUG=INFO.",
         waiters[0].where,
     )
 
 
 def _by_collective(waiters: list[Position]) -> list[list[Position]]:
-    """The largest camp first. Between equals, the one in DDP's own collectives is on the usual path."""
+    """The largest camp first. Between equals, the usual path is the one taken before, or else DDP's own."""
     camps: defaultdict[object, list[Position]] = defaultdict(list)
     for each in waiters:
         assert each.waiting is not None
@@ -257,26 +310,35 @@ def _by_collective(waiters: list[Position]) -> list[list[Position]]:
     return sorted(camps.values(), key=_weight, reverse=True)
 
 
-def _weight(camp: list[Position]) -> tuple[int, bool]:
-    return len(camp), bool(camp[0].waiting and camp[0].waiting.op in ("gradients", "buffers", "wait"))
+def _weight(camp: list[Position]) -> tuple[int, bool, bool]:
+    return len(camp), camp[0].on_its_way, _is_implicit(camp)
+
+
+def _is_implicit(camp: list[Position]) -> bool:
+    return bool(camp[0].waiting and camp[0].waiting.op in ("gradients", "buffers", "wait"))
 
 
 def _mismatched(camps: list[list[Position]]) -> _Verdict:
     tie = _weight(camps[0]) == _weight(camps[1])
     minority = sorted((each for camp in camps[0 if tie else 1 :] for each in camp), key=lambda each: each.rank)
     sides = [
-        f"{words.ranks([each.rank for each in camp])} in {words.collective(sync)}"
-        f"{f' #{sync.seq}' if sync.group else ''}{words.at(camp[0].where)}"
+        f"{words.ranks([each.rank for each in camp])} in {words.call(sync)}{words.at(camp[0].where)}"
         for camp in (camps[1], camps[0])
         if (sync := camp[0].waiting)
     ]
+    # A rank that has gone on to DDP's own collective has skipped the call that the others are in.
+    where = camps[0][0].where if _is_implicit(camps[1]) and not _is_implicit(camps[0]) else camps[1][0].where
+    swapping = all(camp[0].waiting and camp[0].waiting.op in ("send", "recv") for camp in camps)
     return _Verdict(
         "mismatched-collective",
         minority,
         f"Ranks wait in different collectives: {sides[0]}, but {sides[1]}.",
-        f"Every rank must call the same collectives in the same order. Look for a condition on the rank or on "
-        f"the data around the call{words.at(camps[1][0].where)}.",
-        camps[1][0].where,
+        f"Each receive needs a send on the other rank, in the same order. Let one side send first{words.at(where)}, "
+        "or post both with batch_isend_irecv."
+        if swapping
+        else "Every rank must call the same collectives in the same order. Look for a condition on the rank or on "
+        f"the data around the call{words.at(where)}.",
+        where,
     )
 
 
@@ -284,7 +346,9 @@ def _frozen_alone(still: Standstill, waiters: list[Position]) -> _Verdict | None
     """Nobody waits in a collective. Between steps that is no fault: a notebook may just be idle."""
     working = (*codes.DATA_PHASES, *codes.COMPUTE_PHASES)
     frozen = [
-        each for each in still.positions if each.phase in working and _is_frozen(still, each) and not each.waiting
+        each
+        for each in still.positions
+        if each.phase in working and _is_frozen(still, each) and not each.waiting and not each.gpu_busy
     ]
     if waiters or not frozen or len(frozen) < sum(each.phase is not None for each in still.positions):
         return None

@@ -65,7 +65,15 @@ def _finding(
     if 2 * sum(us for _, us in pauses) > lost_us:
         times, lost_us = len(pauses), sum(us for _, us in pauses)
     saving = _is_saving(rank, past)
-    what, fix = _explain(name, where, saving, tally.lone_batches if alone else 0)
+    what, fix = _explain(name, where, tally.lone_batches if alone else 0)
+    if saving and name == "code" and not alone:
+        what, fix = f"to save a checkpoint{words.at(where)}", _saving_fix(snapshot, culprits)
+    # A lead hides a rank's pauses from its GPU, though they would hold the job up as soon as the others' were gone.
+    on_gpus = [each for each in snapshot.ranks.values() if each.habits and each.number not in culprits]
+    if where in sampled:
+        hidden = {each.number: slowdown.line_shares(each, (*phases, codes.GPU_WORK)).get(where, 0) for each in on_gpus}
+        own = slowdown.line_shares(rank, (*phases, codes.GPU_WORK))[where]
+        culprits = sorted([*culprits, *(number for number, share in hidden.items() if share >= max(0.5, 0.75 * own))])
     how = f"{words.count(times, 'time')}, {words.duration(lost_us / times)}{' each' if times > 1 else ''}"
     waiting = [(each.waiting.group, each.now.for_us) for each in snapshot.ranks.values() if each.waiting and each.now]
     left_s = slowdown.time_left(snapshot, waiting) if paused else None
@@ -88,7 +96,7 @@ def _finding(
             **slowdown.stall_evidence(past),
         },
         recent_cost=cost.recent_cost,
-        suspects=[(rank.number, -1, -1)],
+        suspects=[(each.number, -1, -1) for each in (rank, *on_gpus[:7])],
     )
 
 
@@ -109,7 +117,18 @@ def _is_saving(rank: Rank, past: list[Incident]) -> bool:
     )
 
 
-def _explain(name: str, where: Frame | None, saving: bool, lone_batches: int) -> tuple[str, str]:
+def _saving_fix(snapshot: Snapshot, culprits: list[int]) -> str:
+    """`async_save` is a collective, which needs every rank and a backend for the CPU."""
+    if len(culprits) < (snapshot.world_size or 1):
+        return "Save less often, or copy the state to the CPU and write it from a background thread."
+    backends = {group.backend for group in snapshot.groups.values()}
+    gpu_only = backends and not any("cpu" in each or "gloo" in each for each in backends)
+    return "Save less often, or call torch.distributed.checkpoint.async_save on every rank." + (
+        ' It needs init_process_group("cpu:gloo,cuda:nccl").' if gpu_only else ""
+    )
+
+
+def _explain(name: str, where: Frame | None, lone_batches: int) -> tuple[str, str]:
     if name == "gc":
         return f"for garbage collection{words.at(where)}", (
             "Call gc.freeze() once set-up is done, so that collections skip the long-lived objects. To make all "
@@ -123,10 +142,6 @@ def _explain(name: str, where: Frame | None, saving: bool, lone_batches: int) ->
     if lone_batches:
         return f"to go through {words.count(lone_batches, 'batch', 'batches')} alone{words.at(where)}", (
             "Share the evaluation over all ranks with a DistributedSampler, or run it less often."
-        )
-    if saving:
-        return f"to save a checkpoint{words.at(where)}", (
-            "Save less often, or in the background with torch.distributed.checkpoint.async_save."
         )
     return f"outside the step{words.at(where)}", (
         f"Run the code{words.at(where) or ' between steps'} less often, or hand it to a background thread."

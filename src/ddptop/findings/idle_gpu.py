@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 
 from ..model.snapshot import Rank, Snapshot
+from ..model.state import GpuState
 from ..wire import codes
 from . import slowdown, words
 from .finding import Finding
@@ -48,8 +50,12 @@ def _has_another_cause(snapshot: Snapshot, number: int, own: Busy) -> bool:
 
 def _imbalance(snapshot: Snapshot, rank: Rank, idle: Busy, busiest: int, top: float, several: bool) -> Finding:
     phases_us = snapshot.whole.tallies[rank.number].phases_us
-    phase = max(range(codes.PHASES), key=lambda each: phases_us[each])
-    where = slowdown.blamed_line([], 0, slowdown.line_shares(rank, range(codes.PHASES)))
+    largest = sorted(enumerate(phases_us), key=lambda each: -each[1])[:2]
+    meanwhile = " and ".join(
+        f"{codes.PHASE_NAMES[phase]} ({us / sum(phases_us):.0%})" for phase, us in largest if 10 * us > sum(phases_us)
+    )
+    # While a GPU works, the host's line says nothing of what it works on.
+    where = slowdown.blamed_line([], 0, slowdown.line_shares(rank, range(codes.GPU_WORK)), 0.5)
     if not several:
         fix = "Move this rank's model and batches to its GPU."
     elif phases_us[codes.REPLICATE]:
@@ -65,11 +71,14 @@ def _imbalance(snapshot: Snapshot, rank: Rank, idle: Busy, busiest: int, top: fl
         "warning",
         f"{words.ranks(list(idle), 'GPU')} of rank {rank.number} had no kernel running for "
         f"{1 - sum(idle.values()) / len(idle):.0%} of the time, while GPU {busiest} was {top:.0%} busy. "
-        f"Meanwhile the rank is mostly in {codes.PHASE_NAMES[phase]}{words.at(where)}.",
+        f"Meanwhile {f'GPU {busiest} runs' if several else 'the rank is in'} {meanwhile}{words.at(where)}.",
         fix,
         [rank.number],
         where=where,
-        evidence={"busy_pct": {str(gpu): round(100 * share) for gpu, share in {**idle, busiest: top}.items()}},
+        evidence={
+            "busy_pct": {str(gpu): round(100 * share) for gpu, share in {**idle, busiest: top}.items()},
+            "meanwhile": {codes.PHASE_NAMES[phase]: round(us / max(1, sum(phases_us)), 2) for phase, us in largest},
+        },
         suspects=[(rank.number, -1, -1)],
     )
 
@@ -79,27 +88,37 @@ def _launch_bound(snapshot: Snapshot, busy: dict[int, Busy]) -> Iterator[Finding
     traced = snapshot.job.source == "trace"  # a profiler slows the host, so a live job's windows are not used
     gaps: dict[int, float] = {}
     for number, rank in snapshot.ranks.items():
-        tally = snapshot.whole.tallies[number]
+        tally, doubt = snapshot.whole.tallies[number], 0.0
         if traced and rank.profile and rank.profile.pooled and rank.profile.pooled.span_us:
             gaps[number] = rank.profile.launch_gaps_us / rank.profile.pooled.span_us
         elif rank.facts.clock == "cuda" and len(busy[number]) == 1 and tally.steady_us:
             gaps[number] = sum(tally.compute_us) / tally.steady_us - max(busy[number].values())
-        if gaps.get(number, 1) < _LAUNCH_GAPS:
+            doubt = max(map(_sampling_error, rank.gpus))
+        if gaps.get(number, 1) - doubt < _LAUNCH_GAPS:
             return  # it must hold for every rank
     if gaps:
-        share = min(gaps.values())
         caveat = " The profiler slows each launch, so the loss is smaller without it." if traced else ""
-        yield Finding(
-            "idle-gpu",
-            "launch-bound",
-            slowdown.severity_of(share),
-            "The GPU finishes kernels faster than the host launches them, "
-            f"and idles between them for {share:.0%} of the time.{caveat}",
-            'Launch fewer, larger kernels: raise the batch size, or use torch.compile(mode="reduce-overhead").',
-            sorted(gaps),
-            cost=share,
-            evidence={"idle_between_kernels": round(share, 2)},
-        )
+        yield launch_bound(sorted(gaps), min(gaps.values()), caveat)
+
+
+def _sampling_error(gpu: GpuState) -> float:
+    """Twice the standard error of its mean utilisation. In a job that pauses, a few readings can all fall in pauses."""
+    count = max(1, gpu.rated)
+    return 2 * math.sqrt(max(0, gpu.utilization_squares / count - (gpu.utilization_pct / count) ** 2) / count) / 100
+
+
+def launch_bound(ranks: list[int], share: float, caveat: str = "") -> Finding:
+    return Finding(
+        "idle-gpu",
+        "launch-bound",
+        slowdown.severity_of(share),
+        "The GPU finishes kernels faster than the host launches them, "
+        f"and idles between them for {share:.0%} of the time.{caveat}",
+        'Launch fewer, larger kernels: raise the batch size, or use torch.compile(mode="reduce-overhead").',
+        ranks,
+        cost=share,
+        evidence={"idle_between_kernels": round(share, 2)},
+    )
 
 
 def _stalled_in_operators(snapshot: Snapshot) -> Iterator[Finding]:

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from ..model import causes
 from ..model.snapshot import Snapshot
 from ..wire import codes
-from . import slowdown, words
+from . import gpu_faults, idle_gpu, slowdown, words
 from .finding import Finding
 from .slowdown import Slowdown
 
 _CLEARLY_SLOWER = 1.2
+_LAUNCH_GAPS = 0.15
+_OFTEN_AHEAD = 0.25
 _PHASES = ("forward", "backward", "optimizer")
 
 
@@ -49,14 +52,24 @@ def _one_rank(snapshot: Snapshot, cost: Slowdown, culprits: list[int], typical: 
     phase, steps = _PHASES[index], max(1, tallies[worst].steps or tallies[worst].batches)
     # The line to blame is the one where this rank spends more than a normal rank does.
     looked_at = (codes.FORWARD + index, codes.HOST) if index == 0 else (codes.FORWARD + index,)
-    normal = slowdown.line_shares(snapshot.ranks[typical], looked_at)
+    normal = slowdown.line_shares(snapshot.ranks[typical], (*looked_at, codes.GPU_WORK))
     excess = {
         frame: share - normal.get(frame, 0)
         for frame, share in slowdown.line_shares(snapshot.ranks[worst], looked_at).items()
     }
     past = slowdown.stalls(snapshot, cost.period, "compute", [worst])
     lost_us = tallies[worst].lost_us[causes.STRAGGLE]
-    where = slowdown.blamed_line([(each.where, each.for_us) for each in past], lost_us, excess)
+    lost_share = lost_us / max(1, tallies[worst].steady_us)
+    stalled = [(each.where, each.for_us) for each in past]
+    where = slowdown.blamed_line(stalled, lost_us, excess, 0.25 * lost_share)
+    suspects = [(worst, -1, -1), (typical, -1, -1)]
+    habits, usual = snapshot.ranks[worst].habits, snapshot.ranks[typical].habits
+    if habits and usual and habits.launch_gaps >= _LAUNCH_GAPS and usual.ahead >= _OFTEN_AHEAD:
+        # Of equally slow hosts, only the last one starves its GPU. A line that the others lack shows a real difference.
+        compared = any(each.samples for each in snapshot.ranks[typical].lines)
+        if not compared or slowdown.blamed_line(stalled, lost_us, excess, 0.6 * lost_share) is None:
+            return replace(idle_gpu.launch_bound(list(snapshot.ranks), habits.launch_gaps), suspects=suspects)
+    faulty = gpu_faults.faulty(snapshot, culprits)
     if 2 * sum(each.for_us for each in past) > lost_us:
         longest = words.duration(max(each.for_us for each in past))
         detail = f"stalled {words.count(len(past), 'time')} in {phase}, for up to {longest}"
@@ -71,11 +84,15 @@ def _one_rank(snapshot: Snapshot, cost: Slowdown, culprits: list[int], typical: 
         "one-rank",
         cost.severity,
         f"{words.ranks_do(culprits, 'comes')} late to each sync{slowdown.chain(cost.period, culprits)}. "
-        f"{'It' if len(culprits) == 1 else f'Rank {worst}'} {detail}{words.at(where, ', mostly at ')}.",
-        f"Rank {worst} gets the larger batches: share the data out by size."
+        f"{'It' if len(culprits) == 1 else f'Rank {worst}'} {detail}{words.at(where, ', mostly at ')}."
+        + "".join(f" {each.sentence}" for each in faulty[:1]),
+        faulty[0].fix
+        if faulty
+        else f"Rank {worst} gets the larger batches: share the data out by size."
         if larger
-        else f"See what rank {worst} does differently in {phase}{words.at(where)}. If the code is the same, "
-        "move it to another GPU or node: when the delay stays behind, the hardware is at fault.",
+        else f"See what rank {worst} does differently in {phase}{words.at(where)}."
+        if where
+        else f"See what rank {worst} does differently in {phase}: `ddptop profile` shows what each rank runs.",
         culprits,
         cost=cost.whole_cost,
         where=where,
@@ -85,9 +102,10 @@ def _one_rank(snapshot: Snapshot, cost: Slowdown, culprits: list[int], typical: 
             "typical_ms_per_step": round(usual_us[index] / steps / 1000, 1),
             "waiting_ranks": slowdown.victims(cost.period, culprits),
             **slowdown.stall_evidence(past),
+            **gpu_faults.evidence(faulty),
         },
         recent_cost=cost.recent_cost,
-        suspects=[(worst, -1, -1), (typical, -1, -1)],
+        suspects=suspects,
     )
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -19,6 +20,7 @@ from .slowdown import Slowdown
 _SLOW_FACTOR = 4
 _SLOW_FLOOR_US = 30_000
 _FREE_CORE = 0.5
+_HAS_IN_ORDER = (2, 6)
 
 _Member = tuple[Rank, Loader, LoaderTally]
 
@@ -129,7 +131,7 @@ def _shares_the_blame(cost: Slowdown, member: _Member, worst: _Member) -> bool:
 def _finding(starved: _Starved, portion: float) -> Finding:
     snapshot, cost, cause = starved.snapshot, starved.cost, _cause(starved)
     rank, loader, tally = starved.members[0]
-    numbers = sorted({each.number for each, _, _ in starved.members})
+    numbers = sorted({each.number for each, _, _ in starved.members} | _starved_behind_a_lead(starved))
     past = [
         each for each in slowdown.stalls(snapshot, cost.period, "data", [rank.number]) if each.loader == loader.facts.id
     ]
@@ -154,12 +156,26 @@ def _finding(starved: _Starved, portion: float) -> Finding:
         workers,
         cost.whole_cost,
         where,
-        {**_evidence(starved, cause), **slowdown.stall_evidence(past)},
+        {**_evidence(starved, cause, numbers), **slowdown.stall_evidence(past)},
         cost.recent_cost,
         [(rank.number, loader.facts.id, each) for each in owing]
         if loader.facts.num_workers
         else [(rank.number, -1, -1)],
     )
+
+
+def _starved_behind_a_lead(starved: _Starved) -> set[int]:
+    """Ranks whose hosts wait as long for data, where their GPUs wait for the last rank and so never show it."""
+    tallies = starved.cost.period.tallies
+    shares = {
+        number: rank.habits.hidden_data_wait + tallies[number].lost_us[causes.INPUT] / max(1, tallies[number].steady_us)
+        for number, rank in starved.snapshot.ranks.items()
+        if rank.habits
+    }
+    worst = starved.members[0][0]
+    own = tallies[worst.number].lost_us[causes.INPUT] / max(1, tallies[worst.number].steady_us)
+    own += worst.habits.hidden_data_wait if worst.habits else 0
+    return {number for number, share in shares.items() if share >= max(0.5, 0.75 * own)}
 
 
 def _sampled_lines(starved: _Starved, cause: str | None) -> dict[Frame, float]:
@@ -306,19 +322,20 @@ def _slow_samples(starved: _Starved, workers: list[int], where: Frame | None) ->
         longest = f"up to {words.duration(max(slow_ms) * 1000)}" if slow_ms else "far longer"
         who = words.ranks(workers, "worker") if workers else "the workers"
         detail = f"A few batches take {who} {longest}{words.at(where)}, where most take {usual}."
+    version = tuple(map(int, re.findall(r"\d+", starved.members[0][0].facts.torch or "")[:2]))
     return detail, (
-        f"Cache, shrink or move the samples that are slow{words.at(where)}; the evidence has their indices. "
-        "Or let ready batches pass, with in_order=False."
+        f"Cache, shrink or move the samples that are slow{words.at(where)}; the evidence has their indices."
+        + (" Or let ready batches pass, with in_order=False." if version >= _HAS_IN_ORDER else "")
     )
 
 
-def _evidence(starved: _Starved, cause: str | None) -> dict[str, object]:
+def _evidence(starved: _Starved, cause: str | None, culprits: list[int]) -> dict[str, object]:
     rank, loader, tally = starved.members[0]
     evidence: dict[str, object] = {
         "loader": words.place(loader.facts.where) if loader.facts.where else None,
         "num_workers": loader.facts.num_workers,
         "data_wait_s": round(tally.wait_us / 1e6, 2),
-        "waiting_ranks": slowdown.victims(starved.cost.period, [each.number for each, _, _ in starved.members]),
+        "waiting_ranks": slowdown.victims(starved.cost.period, culprits),
         "free_cores": starved.free_cores,
     }
     if fetch_us := starved.total("fetch_us"):

@@ -83,10 +83,10 @@ def chain(period: Period, culprits: Collection[int]) -> str:
 
 
 def busy_but_waiting(snapshot: Snapshot, waiting: Iterable[int]) -> str:
-    """Why nvidia-smi looks fine, if it does at this moment."""
+    """Why nvidia-smi looks fine, or did while these ranks waited."""
     for rank in (snapshot.ranks[number] for number in waiting):
-        for gpu in rank.gpus if rank.waiting else ():
-            reading, limit_w = gpu.reading, gpu.facts.power_limit_w
+        for gpu in rank.gpus:
+            reading, limit_w = gpu.while_waiting, gpu.facts.power_limit_w
             if reading and (reading.utilization_pct or 0) >= 90:
                 power = f" at {reading.power_w} of {limit_w} W" if reading.power_w and limit_w else ""
                 return f" The waiting GPUs read {reading.utilization_pct}% busy{power}: they spin in the collective."

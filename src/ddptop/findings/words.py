@@ -67,3 +67,10 @@ def at(frame: Frame | None, lead: str = " at ") -> str:
 
 def collective(sync: Sync) -> str:
     return _OPS.get(sync.op, sync.op or "a collective")
+
+
+def call(sync: Sync) -> str:
+    """`all_reduce #12`, or `recv from rank 1`."""
+    if sync.op in ("send", "recv"):
+        return sync.op + (f" {'to' if sync.op == 'send' else 'from'} rank {sync.seq}" if sync.seq >= 0 else "")
+    return collective(sync) + (f" #{sync.seq}" if sync.group else "")

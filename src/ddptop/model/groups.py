@@ -23,3 +23,8 @@ class Groups:
 
     def members(self, key: int) -> list[int]:
         return self._members.get(key, [])
+
+    def timed_out(self, key: int, waited_us: int) -> bool:
+        """Whether a wait so long may have been ended by the group's timeout, which counts from the host's launch."""
+        group = self.by_key.get(key)
+        return group is not None and group.timeout_s is not None and waited_us > 0.75e6 * group.timeout_s

@@ -29,10 +29,11 @@ def remember(rank: RankState, stack: Stack, at_us: int) -> None:
     own = [seen for seen in rank.stacks if (seen.stack.loader, seen.stack.worker) == (stack.loader, stack.worker)]
     last = own[-1] if own else None
     if last and stall_us is not None and last.stall_us is not None and abs(stall_us - last.stall_us) < _SLACK_US:
-        if last.stack.frames == stack.frames:
-            last.at_us, last.count = at_us, last.count + 1
+        if last.stack.frames != stack.frames:
+            rank.moved_us[stack.worker] = at_us
+        elif last.stack.gpu_busy == stack.gpu_busy:
+            last.stack, last.at_us, last.count = stack, at_us, last.count + 1
             return
-        rank.moved_us[stack.worker] = at_us
     # Older ones stay only as long as a stall that has just ended may need them.
     stale = [seen for seen in own if seen.stall_us is None or at_us - seen.at_us > 30_000_000] + own[: 1 - _SEEN_KEPT]
     rank.stacks = [seen for seen in rank.stacks if not any(seen is old for old in stale)]
@@ -40,12 +41,17 @@ def remember(rank: RankState, stack: Stack, at_us: int) -> None:
 
 
 def stack_during(rank: RankState, start_us: int, end_us: int, worker: int = -1) -> Stack | None:
-    """Of a stall that began between these times, the stack at the line that was seen most."""
+    """Of a stall that began between these times, the stack at the line that was seen most.
+
+    A GPU starves later than its host stalls, so a stack that was taken since then counts too.
+    """
     candidates = [
         seen
         for seen in rank.stacks
-        if seen.stack.worker == worker and seen.stall_us is not None
-        if start_us - _SLACK_US <= seen.stall_us <= end_us
+        if seen.stack.worker == worker and seen.stall_us is not None and not seen.stack.gpu_busy
+        if seen.stall_us <= end_us
+        if seen.stall_us >= start_us - _SLACK_US
+        or (seen.stack.age_us is not None and seen.at_us - seen.stack.age_us >= start_us)
     ]
     votes: Counter[Frame | None] = Counter()
     for seen in candidates:
@@ -56,6 +62,8 @@ def stack_during(rank: RankState, start_us: int, end_us: int, worker: int = -1) 
 
 def where_now(rank: RankState, worker: int = -1) -> Frame | None:
     """The line at which the rank or a worker sits, if that was seen during the stall in progress."""
+    if rank.stream and rank.stream.called_at:
+        return rank.stream.called_at
     if rank.now is None or not rank.stacks:
         return None
     start_us = rank.at_us - rank.now.for_us
@@ -68,7 +76,9 @@ def make(
 ) -> Incident:
     last_start_us = max(start_us, end_us - for_us // 2)
     found = [stack_during(rank, start_us, last_start_us, each) for each in dict.fromkeys((worker, -1))]
-    stacks = [replace(stack, frames=stack.frames[:_FRAMES_KEPT], stall_age_us=None) for stack in found if stack]
+    stacks = [
+        replace(each, frames=each.frames[:_FRAMES_KEPT], stall_age_us=None, age_us=None) for each in found if each
+    ]
     line = own_frame(found[0].frames) if found[0] else None
     return Incident(start_us, for_us, rank.steps or rank.batches, kind, rank.facts.rank, worker, loader, line, stacks)
 

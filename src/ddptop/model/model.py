@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from operator import itemgetter
 
+from msgspec import structs
+
 from ..wire import codes
 from ..wire.samples import RankFacts, RankTick, Span, Sync, Tick
 from . import history, incidents, readings, spans, waits
@@ -58,13 +60,18 @@ class Model:
         for profile in tick.profiles:
             self._rank(profile.rank, tick).profile = profile
         ranks = [state.ranks.get(each.rank) or self._rank(each.rank, tick) for each in tick.ranks]
+        work = sum([rank.work for rank in ranks])
         self._fold_spans(ranks, tick)
         for rank, each in zip(ranks, tick.ranks, strict=True):
             self._fold_present(rank, each, tick.at_us)
         for flight in tick.flights:
             self._take_flight(self._rank(flight.rank, tick), flight.pending)
-        training = any(rank.warm_up_us is not None and rank.now for rank in ranks)
-        readings.fold_node(state.nodes.setdefault(tick.node, NodeState()), tick, training)
+        node = state.nodes.setdefault(tick.node, NodeState())
+        readings.fold_node(node, tick, training=any(rank.warm_up_us is not None and rank.now for rank in ranks))
+        for rank in ranks if tick.gpus else ():
+            readings.note_waiting_gpu(rank, node)
+        if tick.gpus and any(rank.tally.steady_us > readings.GPU_READING_AGE_US for rank in ranks):
+            readings.rate_gpus(node, tick, worked=sum([rank.work for rank in ranks]) > work)
         if tick.at_us - state.beat_us >= _BEAT_US - _JITTER_US // len(state.nodes) or (tick.end and self._ended()):
             self._beat()
 
@@ -129,22 +136,28 @@ class Model:
             return []
         us = [0] * codes.PHASES
         us[codes.BLOCKED if rank.waiting else now.phase] = now.for_us
-        return [Span(tuple(us), loader=now.loader, worker=now.worker)]
+        flags = codes.UNFINISHED if rank.stream and rank.stream.busy and not rank.waiting else 0
+        return [Span(tuple(us), loader=now.loader, worker=now.worker, flags=flags)]
 
     def _end_standstill(self, mover: RankState, span: Span) -> None:
-        standstill = self.state.standstill
-        assert standstill is not None
-        stood = mover.now is not None and mover.now.for_us >= standstill.threshold_us
-        if stood or (standstill.final and span.steps):
-            self.state.standstill = None
+        """NCCL's timeout frees the GPU of a rank before it ends the process, and that is no progress."""
+        state, now = self.state, mover.now
+        assert state.standstill is not None
+        if span.steps or (span.batches and not mover.steps):
+            state.stepped_us = state.at_us
+        if now is not None and now.for_us >= state.standstill.threshold_us and not state.standstill.final:
+            aborted = mover.waiting and self._groups.timed_out(mover.waiting.group, now.for_us + _BEAT_US)
+            state.standstill = structs.replace(state.standstill, final=True) if aborted else None
 
     def _fold_present(self, rank: RankState, tick: RankTick, at_us: int) -> None:
         now = tick.now
         if now is None and tick.spans and rank.now and sum(sum(span.us) for span in tick.spans) < rank.now.for_us:
             self._fold_in_order([(at_us, rank, span) for span in self._cut_off(rank, tick)])
-        if rank.flight and (now is None or rank.now is None or now.for_us < rank.now.for_us or tick.spans):
+        moved = now is None or rank.now is None or now.for_us < rank.now.for_us or tick.spans
+        if rank.flight and (moved or (tick.stream and not tick.stream.busy)):
             rank.flight = []
         rank.at_us, rank.now, rank.usage = at_us, now, tick.usage
+        readings.fold_stream(rank, tick)
         rank.allocator_mb = tick.allocator_mb or rank.allocator_mb
         if now and (sync := now.sync) and sync.op not in codes.UNMATCHED_OPS:
             rank.entered[sync.group] = max(sync.seq, rank.entered.get(sync.group, 0))

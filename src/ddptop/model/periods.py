@@ -13,7 +13,7 @@ from ..wire import codes
 from . import causes, tear_down
 from .spans import PAUSE_FLOOR_US
 from .state import Leg, RankState, State, is_sampled
-from .tally import Differences, Tally, copy_of, minus
+from .tally import Differences, Tally, copy_of, minus, tallied
 
 _ZERO = Tally()
 _LOST = attrgetter("lost_us")
@@ -79,9 +79,10 @@ def _up_to_now(state: State, rank: RankState, unsettled: Sequence[Leg]) -> Tally
         tally.peer_us += leg.blocked_us
     now = rank.now
     if now is not None and now.open_us:
-        tally.phases_us[: len(now.open_us)] = map(add, tally.phases_us, now.open_us)
+        open_us = tallied(now.open_us)
+        tally.phases_us[: len(open_us)] = map(add, tally.phases_us, open_us)
         # The host's phase says nothing of a device that still has work queued.
-        if rank.facts.clock != "cuda" or now.for_us > 2 * (rank.usual_step_us or now.for_us):
+        if rank.facts.clock != "cuda" or rank.stream or now.for_us > 2 * (rank.usual_step_us or now.for_us):
             phase = codes.BLOCKED if rank.waiting else now.phase
             tally.phases_us[phase] += now.for_us
             if rank.waiting:
@@ -145,7 +146,7 @@ def _period(ends: dict[int, Tally], starts: dict[int, Tally], sampled: bool) -> 
 
 
 def parts_of(phases_us: Sequence[int], peer_us: int) -> Parts:
-    host, data, epoch_start, forward, backward, optimizer, blocked, gc, compiling, scatter, replicate, gather = (
+    host, data, epoch_start, forward, backward, optimizer, blocked, gc, compiling, scatter, replicate, gather = tallied(
         phases_us
     )
     peer = min(peer_us, blocked)

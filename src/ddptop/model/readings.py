@@ -3,15 +3,21 @@
 from __future__ import annotations
 
 from collections import Counter
+from operator import add
 
-from ..wire.samples import Frame, GpuReading, Lines, LoaderTick, Tick
+from msgspec.structs import astuple
+
+from ..wire.codes import BLOCKED
+from ..wire.samples import Frame, GpuProcess, GpuReading, Lines, LoaderTick, RankTick, Tick
 from .spans import loader_of, loader_tally
-from .state import GpuState, LineCounts, NodeState, RankState
+from .state import GpuState, LineCounts, NodeState, RankState, StreamHabits
 from .tally import bucket_of
 
 MOVING_KB_S = 4  # reading or writing this much is progress
+GPU_READING_AGE_US = 1_500_000  # it is taken a tick early, and looks back up to a second
+_FAULTS_KEPT = 8
 _SLOW_KEPT = 6
-_LINES_KEPT = 12
+_LINES_KEPT = 16
 _LINE_SAMPLES = 1000  # beyond this, older samples fade
 _MEMORY_STEPS_US = (3_000_000, 300_000_000)
 _MEMORY_POINTS = 7
@@ -50,6 +56,14 @@ def fold_lines(rank: RankState, lines: Lines) -> None:
     known.counts = [(phase, frame, n) for (phase, frame), n in counts.most_common(_LINES_KEPT) if n]
 
 
+def fold_stream(rank: RankState, tick: RankTick) -> None:
+    rank.stream = view = tick.stream
+    if view is not None and rank.warm_up_us is not None and any(span.steps or span.batches for span in tick.spans):
+        seen = (view.ahead, view.launch_gaps, view.hidden_data_wait)
+        earlier = seen if rank.habits is None else astuple(rank.habits)
+        rank.habits = StreamHabits(*(round(0.7 * old + 0.3 * new, 3) for old, new in zip(earlier, seen, strict=True)))
+
+
 def fold_memory(rank: RankState) -> None:
     if rank.usage is None or rank.usage.memory_mb is None or rank.warm_up_us is None:
         return
@@ -75,6 +89,9 @@ def fold_node(node: NodeState, tick: Tick, training: bool) -> None:
             gpu.reading, gpu.at_us = reading, tick.at_us
             if training:
                 _count_gpu(gpu, reading)
+    for fault in tick.gpu_faults:
+        if (gpu := node.gpus.get(fault.gpu)) is not None:
+            gpu.faults = [*[each for each in gpu.faults if each[1] != fault][1 - _FAULTS_KEPT :], (tick.at_us, fault)]
     host = tick.host
     if host is None or not training:
         return
@@ -88,12 +105,34 @@ def fold_node(node: NodeState, tick: Tick, training: bool) -> None:
         node.least_free_mb = min(host.memory_free_mb, node.least_free_mb or host.memory_free_mb)
 
 
+def rate_gpus(node: NodeState, tick: Tick, worked: bool) -> None:
+    """A utilisation counts once work has followed it, so that a job's tear-down is never averaged in."""
+    for reading in tick.gpus:
+        gpu, pct = node.gpus.get(reading.gpu), reading.utilization_pct
+        if gpu is None or pct is None:
+            continue
+        count, total, squares, idle = gpu.unrated
+        gpu.unrated = count + 1, total + pct, squares + pct**2, idle + (pct < _IDLE_PCT)
+        if worked:
+            sums = gpu.rated, gpu.utilization_pct, gpu.utilization_squares, gpu.idle
+            gpu.rated, gpu.utilization_pct, gpu.utilization_squares, gpu.idle = map(add, sums, gpu.unrated)
+            gpu.unrated = (0, 0, 0, 0)
+
+
+def note_waiting_gpu(rank: RankState, node: NodeState) -> None:
+    now = rank.now
+    if now and now.for_us > GPU_READING_AGE_US and (rank.waiting or now.phase == BLOCKED):
+        for gpu in node.gpus.values():
+            if gpu.facts.uuid in rank.facts.gpus[:1] or any(each.pid == rank.facts.pid for each in _processes(gpu)):
+                gpu.while_waiting = gpu.reading
+
+
+def _processes(gpu: GpuState) -> tuple[GpuProcess, ...]:
+    return gpu.reading.processes if gpu.reading else ()
+
+
 def _count_gpu(gpu: GpuState, reading: GpuReading) -> None:
     gpu.readings += 1
-    if reading.utilization_pct is not None:
-        gpu.rated += 1
-        gpu.utilization_pct += reading.utilization_pct
-        gpu.idle += reading.utilization_pct < _IDLE_PCT
     top_mhz, reasons = gpu.facts.max_clock_mhz, reading.reasons or 0
     if (
         reasons & (_THERMAL_BITS | _HARDWARE_BITS)

@@ -14,7 +14,18 @@ from ..wire.samples import Frame, Group, JobFacts, LoaderFacts, Now, RankFacts, 
 from . import incidents, tear_down, waits
 from .groups import Groups
 from .periods import Period
-from .state import GpuState, Incident, LineCounts, LoaderState, NodeState, RankState, Seen, Standstill, State
+from .state import (
+    GpuState,
+    Incident,
+    LineCounts,
+    LoaderState,
+    NodeState,
+    RankState,
+    Seen,
+    Standstill,
+    State,
+    StreamHabits,
+)
 
 STALE_US = 5_000_000
 
@@ -42,6 +53,7 @@ class Rank(Struct, frozen=True, gc=False):
     loaders: list[Loader]
     gpus: list[GpuState]
     allocator_mb: list[tuple[int, int]]
+    habits: StreamHabits | None
     stacks: Sequence[Seen]
     lines: Sequence[LineCounts]
     memory_mb: list[list[tuple[int, int]]]
@@ -172,10 +184,11 @@ def _rank(rank: RankState, node: NodeState, gpus: list[GpuState], blames: list[i
         waiting=rank.waiting,
         blames=blames,
         owing=owing,
-        where=incidents.where_now(rank, owing.id if owing else -1) if rank.stacks else None,
+        where=incidents.where_now(rank, owing.id if owing else -1) if rank.stacks or rank.stream else None,
         loaders=_loaders(rank),
         gpus=gpus,
         allocator_mb=rank.allocator_mb,
+        habits=rank.habits,
         stacks=list(map(replace, rank.stacks)) if rank.stacks else (),
         lines=list(map(replace, rank.lines)) if rank.lines else (),
         memory_mb=rank.memory_mb,

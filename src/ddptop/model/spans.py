@@ -8,7 +8,7 @@ from ..wire import codes
 from ..wire.samples import Span, Sync
 from . import causes, incidents
 from .state import Incident, Leg, LoaderState, RankState, Stretch, Tail
-from .tally import LoaderTally
+from .tally import LoaderTally, tallied
 
 _WARM_UP_STEPS = 2
 _WARM_UP_BATCHES = 3
@@ -22,6 +22,9 @@ _ZEROS = (0,) * codes.PHASES
 def fold(rank: RankState, span: Span, end_us: int, report: Callable[[Incident], None]) -> Leg | None:
     """Returns the span's leg, if it ended in a collective that other ranks will report too."""
     own_us, steps, batches, sync, loader, _, items, flags = span
+    other_gpu_work = 0
+    if len(own_us) > codes.GPU_WORK:
+        own_us, other_gpu_work = tuple(tallied(own_us)), own_us[codes.GPU_WORK]
     host, data, epoch_start, forward, backward, optimizer, blocked = (own_us + _ZEROS)[:_USUAL_PHASES]
     tally, stretch = rank.tally, rank.stretch
     phases_us, total, compute = tally.phases_us, sum(own_us), forward + backward + optimizer
@@ -37,15 +40,15 @@ def fold(rank: RankState, span: Span, end_us: int, report: Callable[[Incident], 
     if blocked:
         phases_us[codes.BLOCKED] += blocked
     if has_more := len(own_us) > _USUAL_PHASES:
-        for phase in range(_USUAL_PHASES, min(len(own_us), codes.PHASES)):
+        for phase in range(_USUAL_PHASES, len(own_us)):
             phases_us[phase] += own_us[phase]
-    if compute or waited:
+    if compute > other_gpu_work or waited:  # a final save copies from the GPU too
         work = rank.work = rank.work + 1
         rank.tail_us, rank.tail = (0, 0, 0), None
     else:
         work = -rank.work
         comm_us, peer_us, host_us = rank.tail_us
-        rank.tail_us = (comm_us, peer_us, host_us + total - blocked)
+        rank.tail_us = (comm_us, peer_us, host_us + total - blocked - compute)
     stretch.busy_us += total - blocked
 
     if rank.warm_up_us is None or flags:
@@ -70,7 +73,7 @@ def fold(rank: RankState, span: Span, end_us: int, report: Callable[[Incident], 
     if steps or batches or items:
         stretch.items += items
         _count_progress(rank, steps, batches)
-    if optimizer or steps:
+    if optimizer > other_gpu_work or steps:
         rank.gradient_bytes = None
     if sync is not None and sync.group and sync.op not in codes.UNMATCHED_OPS:
         return _end_leg(rank, sync, blocked, end_us, work)
@@ -151,7 +154,9 @@ def _report_stalls(
         "compile": us[codes.COMPILE],
         "compute": sum(us[codes.FORWARD : codes.OPTIMIZER + 1]),
     }
-    if rank.facts.clock == "estimate":  # with no steps to go by, a long stretch of compute may be the usual one
+    if (
+        rank.facts.clock == "estimate" or rank.usual_step_us is None
+    ):  # with no steps to go by, a long stretch of compute may be the usual one
         del kinds["compute"]
     for kind, for_us in kinds.items():
         if for_us > incidents.threshold_us(rank):
@@ -196,6 +201,8 @@ def _end_leg(rank: RankState, sync: Sync, blocked_us: int, end_us: int, work: in
     group, seq, op, nbytes = sync
     if seq > rank.entered.setdefault(group, 0):
         rank.entered[group] = seq
+    rank.turns.add((rank.last_op, op))
+    rank.last_op = op
     total_us, anchor = sum(rank.tally.phases_us), rank.anchor
     if op in codes.ROOTED_OPS:
         arrival = anchor and (anchor[0], anchor[1], total_us - blocked_us - anchor[2])

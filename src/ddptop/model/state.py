@@ -12,6 +12,7 @@ from ..wire.samples import (
     End,
     Frame,
     GpuFacts,
+    GpuFault,
     GpuReading,
     HostReading,
     JobFacts,
@@ -19,6 +20,7 @@ from ..wire.samples import (
     RankFacts,
     SlowFetch,
     Stack,
+    StreamView,
     Sync,
     Usage,
     WorkerRow,
@@ -87,6 +89,14 @@ class LoaderState(Struct, omit_defaults=True, gc=False):
     held_share: float = 0  # of the rank's waits for data, held as costs are
 
 
+class StreamHabits(Struct, omit_defaults=True, gc=False, frozen=True):
+    """The shares of a `StreamView`, smoothed over the ticks in which the rank trained."""
+
+    ahead: float = 0
+    launch_gaps: float = 0
+    hidden_data_wait: float = 0
+
+
 class RankState(Struct, omit_defaults=True, gc=False):
     facts: RankFacts
     node: str
@@ -96,6 +106,8 @@ class RankState(Struct, omit_defaults=True, gc=False):
     now: Now | None = None
     usage: Usage | None = None
     allocator_mb: list[tuple[int, int]] = []
+    stream: StreamView | None = None
+    habits: StreamHabits | None = None
     loaders: dict[int, LoaderState] = {}
 
     tally: Tally = field(default_factory=Tally)
@@ -113,6 +125,8 @@ class RankState(Struct, omit_defaults=True, gc=False):
     anchor: tuple[int, int, int] | None = None  # group, seq, and the rank's total time as it left
     gradient_bytes: int | None = None  # of the last gradient sync, if no optimizer has run since
     entered: dict[int, int] = {}  # the highest seq, by group
+    last_op: str = ""  # of the latest collective that it got through
+    turns: set[tuple[str, str]] = set()  # each op, with each that has followed it
     flight: list[Sync] = []
     waiting: Sync | None = None
     waits_for: list[int] = []
@@ -132,11 +146,15 @@ class GpuState(Struct, omit_defaults=True, gc=False):
     facts: GpuFacts
     reading: GpuReading | None = None
     at_us: int = 0
+    while_waiting: GpuReading | None = None  # the latest that was taken while its rank waited for a peer
+    faults: list[tuple[int, GpuFault]] = []  # the latest of each kind, with its time
     # The rest counts readings taken while the job trained.
     readings: int = 0
     rated: int = 0  # those with a utilisation
     utilization_pct: int = 0
+    utilization_squares: int = 0
     idle: int = 0
+    unrated: tuple[int, int, int, int] = (0, 0, 0, 0)  # for those four, once it is known not to be tear-down
     thermal: int = 0
     hardware: int = 0
     slowed_mhz: int = 0
@@ -177,6 +195,8 @@ class Position(Struct, omit_defaults=True, gc=False):
     busy: bool = False  # on the CPU
     sampled: bool = False  # seen from outside
     left_behind: Sync | None = None  # a collective that a peer has finished, and it has not
+    gpu_busy: bool = False
+    on_its_way: bool = False  # it has come to this collective from the one before at other times too
 
 
 class Standstill(Struct, omit_defaults=True, gc=False):
@@ -214,6 +234,7 @@ class State(Struct, omit_defaults=True, gc=False):
     step_times_us: list[int] = []
     held: list[list[float]] = []  # for the whole run and for the recent past, by cause
     standstill: Standstill | None = None
+    stepped_us: int = 0  # when a rank last made a step during one
     incidents: int = 0
     overflows: int = 0
 

@@ -63,10 +63,15 @@ class Syncs:
         group, _, op, _ = next(iter(legs.values())).sync
         rooted = op in codes.ROOTED_OPS
         last, waits_us = _waits(legs, rooted)
+        timed_out = self._groups.timed_out(group, min(leg.blocked_us for leg in legs.values()))
+        if timed_out and (
+            absent := [each for each in self._groups.members(group) if each in ranks and each not in legs]
+        ):
+            last, waits_us = absent[0], [leg.blocked_us for leg in legs.values()]
         longest_us = max(waits_us)
         culprit = self._end_of_chain(last, group, longest_us)
         members, stretches = [ranks[number] for number in legs], [leg.stretch for leg in legs.values()]
-        compared = len(legs) > 1 and not any(map(_UNSTEADY, stretches))
+        compared = len(legs) > 1 and not timed_out and not any(map(_UNSTEADY, stretches))
         counted = compared and whole  # with ranks unseen, the shortest block may itself have been a wait for one
         for rank, leg, wait_us in zip(members, legs.values(), waits_us, strict=True):
             comm_us, tally = leg.blocked_us - wait_us, rank.tally
@@ -114,7 +119,7 @@ class Syncs:
             self._report(replace(incidents.make(rank, kind, arrived_us - wait_us, arrived_us, wait_us), step=step))
             if tail := tail_of(rank, leg.work):
                 tail.stalls += 1
-        if leg.blocked_us > threshold_us:
+        if leg.blocked_us > threshold_us and rank.usual_step_us is not None:
             self._report(Incident(arrived_us, leg.blocked_us, step, "comm", None))
             if tail := tail_of(rank, leg.work):
                 tail.slow_transfers += 1

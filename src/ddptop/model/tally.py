@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache
 from operator import sub
 
 from msgspec import Struct, field, structs
 
-from ..wire.codes import PHASES
+from ..wire.codes import GPU_WORK, OPTIMIZER
 from . import causes
 
 _BUCKETS_PER_DOUBLING = 2
@@ -36,7 +36,7 @@ class LoaderTally(Struct, omit_defaults=True, gc=False):
 class Tally(Struct, omit_defaults=True, gc=False):
     """The first group covers all of a rank's time. The second leaves out warm-up and profiled steps."""
 
-    phases_us: list[int] = field(default_factory=lambda: [0] * PHASES)
+    phases_us: list[int] = field(default_factory=lambda: [0] * GPU_WORK)
     peer_us: int = 0  # of the time blocked; the rest is communication, or not matched yet
     comm_us: int = 0
     caused_us: int = 0  # other ranks' peer wait, charged to this one
@@ -53,6 +53,13 @@ class Tally(Struct, omit_defaults=True, gc=False):
     lone_batches: int = 0  # worked through while the other ranks had none
     compute_us: list[int] = field(default_factory=lambda: [0, 0, 0])  # forward, backward, optimizer
     loaders: dict[int, LoaderTally] = {}
+
+
+def tallied(us: Sequence[int]) -> Sequence[int]:
+    """A span's durations by the phases that totals have, where the optimizer's includes the GPU's other work."""
+    if len(us) <= GPU_WORK:
+        return us
+    return (*us[:OPTIMIZER], us[OPTIMIZER] + us[GPU_WORK], *us[OPTIMIZER + 1 : GPU_WORK])
 
 
 def minus(later: Tally, earlier: Tally) -> Tally:

@@ -17,6 +17,8 @@ _HANG_STEPS = 10
 _BUSY_PCT = 10
 _DEVICE_STALL_US = 1_000_000
 _SAMPLES_APART_US = 4_000_000
+_RECOVERY_US = 4_000_000
+_COMPILER = ("/torch/_inductor/async_compile.py", "/torch/_inductor/graph.py", "/torch/_inductor/scheduler.py")
 
 
 def update_waits(state: State, groups: Groups) -> None:
@@ -46,8 +48,8 @@ def update_waits(state: State, groups: Groups) -> None:
             rank.waiting = rank.flight[0]
         elif now.phase == codes.BLOCKED:
             rank.waiting = now.sync
-        elif rank.facts.clock == "cuda" and now.for_us > _DEVICE_STALL_US and now.sync:
-            # The host has run on, but the device cannot pass a collective that a peer has not launched.
+        elif rank.facts.clock == "cuda" and not rank.stream and now.for_us > _DEVICE_STALL_US and now.sync:
+            # The device is out of sight, but it cannot pass a collective that a peer has not launched.
             held = now.sync.op not in codes.UNMATCHED_OPS and absent_from(now.sync)
             rank.waiting = now.sync if held else None
         sync = rank.waiting
@@ -119,7 +121,9 @@ def update_standstill(state: State, heard: set[int]) -> None:
     threshold_us = max(_HANG_US, _HANG_STEPS * usual_us[len(usual_us) // 2] if usual_us else 0)
     stays_us = [rank.now.for_us for number, rank in state.ranks.items() if rank.now and number in heard]
     for_us, earlier = max(stays_us, default=0), state.standstill
-    if earlier is not None and (earlier.final or any(_fell(state, each) for each in earlier.positions)):
+    if earlier is not None and earlier.final and state.stepped_us - earlier.at_us > _RECOVERY_US > for_us:
+        state.standstill = None  # steps have gone on for longer than a dying job's do
+    elif earlier is not None and (earlier.final or any(_fell(state, each) for each in earlier.positions)):
         state.standstill = structs.replace(earlier, final=True, for_us=max(for_us, earlier.for_us))
     elif for_us >= threshold_us:
         positions = [_position(rank) for _, rank in sorted(state.ranks.items())]
@@ -159,9 +163,18 @@ def _position(rank: RankState) -> Position:
     position.phase, position.for_us = now.phase, now.for_us
     position.frozen_us = min(now.for_us, rank.at_us - rank.moved_us.get(mover, 0))
     position.waiting, position.waits_for = rank.waiting, rank.waits_for
-    position.left_behind = rank.left_behind
+    position.left_behind, position.gpu_busy = rank.left_behind, bool(rank.stream and rank.stream.busy)
+    position.on_its_way = rank.waiting is not None and (rank.last_op, rank.waiting.op) in rank.turns
+    if now.phase == codes.BACKWARD and _is_compiling(rank):
+        position.phase = codes.COMPILE
     position.where = incidents.where_now(rank)
     position.loader = now.loader if now.phase in codes.DATA_PHASES else -1
     if worker is not None:
         position.worker, position.worker_where = worker, incidents.where_now(rank, worker.id)
     return position
+
+
+def _is_compiling(rank: RankState) -> bool:
+    """Backward is compiled when it first runs. Before torch 2.8 no callback tells of that, but a stack does."""
+    latest = next((seen for seen in reversed(rank.stacks) if seen.stack.worker < 0), None)
+    return latest is not None and any(frame.file.endswith(_COMPILER) for frame in latest.stack.frames)

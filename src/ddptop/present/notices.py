@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ..findings import words
+from ..findings import gpu_faults, words
 from ..model.snapshot import Snapshot
 
 
@@ -28,6 +28,12 @@ def notices_of(snapshot: Snapshot, others: Sequence[str] = ()) -> list[str]:
             "count as comm, and the "
             "culprit may be there. Use a shared --out folder, or --hosts."
         )
+    notices += [
+        f"Rank {rank.number}'s GPU {fault.gpu} reported {gpu_faults.describe(fault)}."
+        for rank in snapshot.ranks.values()
+        for gpu in rank.gpus
+        for _, fault in gpu.faults[-1:]
+    ]
     if snapshot.overflows:
         notices.append(
             f"The ring overflowed {words.count(snapshot.overflows, 'time')}: "

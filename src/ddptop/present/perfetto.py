@@ -18,7 +18,7 @@ Event = dict[str, Any]
 # A span holds a total for each phase, not their order. This is the order of a usual step.
 _ORDER = (
     codes.HOST, codes.GC, codes.COMPILE, codes.SCATTER, codes.REPLICATE, codes.FORWARD, codes.GATHER,
-    codes.BACKWARD, codes.OPTIMIZER, codes.EPOCH_START, codes.DATA,
+    codes.BACKWARD, codes.OPTIMIZER, codes.GPU_WORK, codes.EPOCH_START, codes.DATA,
 )  # fmt: skip
 _JOB = 1  # Perfetto keeps pid 0 for the kernel's idle task, so ranks count from 2
 _TRACKS_PER_RANK = 1 << 12

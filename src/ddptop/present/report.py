@@ -6,6 +6,7 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
+from ..findings import gpu_faults
 from ..findings.diagnose import Diagnosis
 from ..findings.finding import Finding
 from ..model import incidents
@@ -134,6 +135,10 @@ def _gpu(gpu: GpuState, allocator_mb: tuple[int, int] | None) -> Json:
         "allocated_mb": allocator_mb[0] if allocator_mb else None,
         "reserved_mb": allocator_mb[1] if allocator_mb else None,
         "slowdown_reasons": slowdown_reasons(reading.get("reasons")),
+        "faults": [
+            {"at": _seconds(at_us), "xid": each.xid, "hardware": gpu_faults.is_hardware(each)}
+            for at_us, each in gpu.faults
+        ],
         "pids": [each.pid for each in reading.get("processes", ())],
     }
 

@@ -22,6 +22,7 @@ from . import guard
 
 _PR_SET_PTRACER = 0x59616D61
 _MAX_DEPTH = 100
+_NOT_THE_JOBS = (os.path.dirname(__file__), os.path.dirname(os.__file__), "<")
 
 Handler = Callable[[dict[str, Any]], object]
 
@@ -55,7 +56,7 @@ def start(writer: ring.RingWriter, handlers: dict[str, Handler], thread: Callabl
     with contextlib.suppress(FileExistsError):
         os.mkfifo(path, 0o600)
     fd = os.open(path, os.O_RDWR)  # holding the write end too, it never reads end of file
-    handlers = {**handlers, "stack": lambda request: frames_of(_current_frame(thread()))}
+    handlers = {**handlers, "stack": lambda request: stack_of(thread())}
     busy = _thread.allocate_lock()
     # A raw thread stays out of threading.enumerate(), which some jobs join or count.
     _thread.start_new_thread(_serve, (fd, os.fstat(fd), writer, handlers, busy))
@@ -90,15 +91,26 @@ def _quiesce(busy: _thread.LockType, pid: int) -> None:
         busy.acquire(timeout=1)
 
 
-def _current_frame(thread: int | None) -> FrameType | None:
+def stack_of(thread: int | None) -> list[tuple[str, int, str]]:
     # On some 3.11 releases a collection inside _current_frames() deadlocks the interpreter.
     enabled = gc.isenabled()
     gc.disable()
     try:
-        return sys._current_frames().get(thread or 0)
+        return frames_of(sys._current_frames().get(thread or 0))
     finally:
         if enabled:
             gc.enable()
+
+
+def calling_line() -> tuple[str, int, str] | None:
+    """The innermost line on this thread's stack that is in no installed package."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        file = frame.f_code.co_filename
+        if "-packages/" not in file and not file.startswith(_NOT_THE_JOBS):
+            return frames_of(frame, 1)[0]
+        frame = frame.f_back
+    return None
 
 
 def frames_of(frame: FrameType | None, depth: int = _MAX_DEPTH) -> list[tuple[str, int, str]]:

@@ -9,8 +9,9 @@ from typing import Any
 
 import torch
 
-from ..wire.codes import BACKWARD, BLOCKED, COMPUTE_PHASES, FORWARD, HOST, OPS
+from ..wire.codes import BLOCKED, COMPUTE_PHASES, FORWARD, HOST, OPS
 from . import groups, private, side_streams
+from .aide import calling_line
 from .guard import RAISED, wrap
 from .ledger import NO_SYNC, SyncFields
 from .private import Target
@@ -21,6 +22,7 @@ Args = tuple[Any, ...]
 _RENDEZVOUS, _SEND, _RECV, _WAIT = map(OPS.index, ("rendezvous", "send", "recv", "wait"))
 _launched: weakref.WeakKeyDictionary[Any, SyncFields] = weakref.WeakKeyDictionary()
 _unwaited = [NO_SYNC]
+_batched: list[list[SyncFields]] = []  # the calls of each batch that is being put together
 
 
 def install() -> None:
@@ -31,6 +33,8 @@ def install() -> None:
                 before = functools.partial(_enter_launch, OPS.index(op))
                 wrap(feature, Target("torch.distributed", f"ProcessGroup.{method}"), before, _leave_launch)
     wrap(feature, Target("torch.distributed", "Work.wait"), _enter_wait, leave)
+    wrap(feature, private.START_BATCH, lambda args, kwargs: _batched.append([]) if can_block() else None)
+    wrap(feature, private.END_BATCH, lambda args, kwargs: _batched.pop() if _batched else None, _end_batch)
     for module in ("torch.distributed", "torch.distributed.device_mesh"):
         wrap(feature, Target(module, "init_process_group"), _enter_rendezvous, _leave_rendezvous)
     side_streams.install(can_block, enter, leave)
@@ -38,16 +42,15 @@ def install() -> None:
 
 def can_block() -> bool:
     phase = rank.phase
-    if get_ident() != rank.thread:
-        # On CUDA, backward runs on a thread of autograd's while the training thread sleeps.
-        return phase == BACKWARD and private.is_in_backward()
-    return (phase == HOST or phase in COMPUTE_PHASES) and rank.open()
+    return (phase == HOST or phase in COMPUTE_PHASES) and rank.is_training_thread() and rank.open()
 
 
 def enter(sync: SyncFields) -> int:
     """Begin to wait in a collective. Returns the phase for `leave` to go back to."""
     phase = rank.phase
     rank.set_sync(sync)
+    if rank.clock is not None and get_ident() == rank.thread:  # by the time the device waits, the host has gone on
+        rank.site = calling_line()
     _unwaited[0] = NO_SYNC
     rank.switch(BLOCKED)
     return phase
@@ -82,7 +85,12 @@ def _leave_launch(token: tuple[int, Any, groups.Group, int], work: Any) -> None:
     elif not advanced:
         group.side_seq += 1
         rank.set_sync((group.side_key(), group.side_seq, op, nbytes))
-    if work is None and side_streams.defer(rank.sync):
+    if _batched and work is not RAISED:  # nothing is launched until the batch ends
+        _batched[-1].append(rank.sync)
+        if work is not None:
+            _launched[work] = rank.sync
+        rank.switch(phase)
+    elif work is None and side_streams.defer(rank.sync):
         _unwaited[0] = rank.sync
         rank.switch(phase)
     elif work is None or work is RAISED:  # NCCL ran it on the current stream, and there will be no wait()
@@ -90,6 +98,15 @@ def _leave_launch(token: tuple[int, Any, groups.Group, int], work: Any) -> None:
     else:
         _launched[work] = _unwaited[0] = rank.sync
         rank.switch(phase)
+
+
+def _end_batch(calls: list[SyncFields], work: Any) -> None:
+    """A batch has one `Work`. With several peers in it, it is not known which of them keeps it waiting."""
+    if calls and work is not None and work is not RAISED:
+        group, peer, op, _ = max(reversed(calls), key=lambda each: each[2] == _RECV)
+        if op in (_SEND, _RECV) and any(each[1] != peer for each in calls):
+            peer = -1
+        _launched[work] = (group, peer, op, sum(each[3] for each in calls))
 
 
 def _enter_wait(args: Args, kwargs: object) -> int | None:

@@ -14,6 +14,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from ..wire.codes import BACKWARD, BLOCKED, COMPILE, COMPUTE_PHASES, FORWARD, GC, HOST, OPTIMIZER
 from . import devices, private
+from .aide import calling_line
 from .ddp import Marker
 from .guard import Guard, guarded, wrap
 from .imports import after_import
@@ -42,7 +43,7 @@ class _State:
         self.before_optimizer = HOST
         self.first_optimizer = 0  # of the latest step
         self.batches_at_step = -1
-        self.interrupted: dict[int, int] = {}  # GC or COMPILE to the phase that it broke into
+        self.interrupted: dict[int, tuple[int, int]] = {}  # GC or COMPILE to the phase and thread that it broke into
 
 
 _state = _State()
@@ -114,8 +115,14 @@ def _enter_forward(model: int, module: Any) -> Token | None:
 def _meet_model(model: int, module: Any) -> None:
     _state.first_model = _state.first_model or model
     _state.met_module = module is not None
+    if module is None:
+        return
+    kinds = {kind.__name__ for each in module.modules() for kind in type(each).__mro__[:3]}
+    if kinds & {"FSDPModule", "FullyShardedDataParallel"}:
+        rank.facts["fsdp"] = 2 if "FSDPModule" in kinds else 1
+        rank.publish()
     # A model that is spread over ranks may be given the same batch on each, on purpose.
-    if module is not None and any(type(parameter).__name__ == "DTensor" for parameter in module.parameters()):
+    if any(type(parameter).__name__ == "DTensor" for parameter in module.parameters()):
         rank.note_model_parallel()
 
 
@@ -148,6 +155,7 @@ def _enter_backward(args: Args, kwargs: dict[str, Any]) -> tuple[int, Marker | N
         return None
     if private.cuda_is_up():
         devices.observe_loss(args[0])
+        rank.site = calling_line()  # for the collectives on autograd's thread, whose stack has no such line
     rank.backwards += 1
     if not _state.has_loss:
         rank.phase = FORWARD  # what led up to this was the loss, though no module computed it
@@ -176,7 +184,7 @@ def _becomes_training_thread() -> bool:
 
 
 def _enter_optimizer(optimizer: object, args: object, kwargs: object) -> None:
-    if (get_ident() != rank.thread or not rank.started) and not _becomes_training_thread():
+    if not (rank.is_training_thread() and rank.started) and not _becomes_training_thread():
         return
     if _state.optimizer_depth and private.optimizer_steps_running() <= 1:
         _state.optimizer_depth = 0  # a step that raised never left
@@ -187,7 +195,7 @@ def _enter_optimizer(optimizer: object, args: object, kwargs: object) -> None:
 
 
 def _leave_optimizer(optimizer: object, args: object, kwargs: object) -> None:
-    if get_ident() != rank.thread or not _state.optimizer_depth:
+    if not _state.optimizer_depth or not rank.is_training_thread():
         return
     _state.optimizer_depth -= 1
     if _state.optimizer_depth:
@@ -217,11 +225,11 @@ def _is_switching() -> bool:
 
 
 def _interrupt(phase: int) -> None:
-    if get_ident() == rank.thread and rank.started and (rank.phase == HOST or rank.phase in COMPUTE_PHASES):
-        _state.interrupted[phase] = rank.phase
+    if (rank.phase == HOST or rank.phase in COMPUTE_PHASES) and rank.started and rank.is_training_thread():
+        _state.interrupted[phase] = rank.phase, get_ident()
         rank.switch(phase)
 
 
 def _resume(phase: int) -> None:
-    if rank.phase == phase and get_ident() == rank.thread:
-        rank.switch(_state.interrupted[phase])
+    if rank.phase == phase and _state.interrupted[phase][1] == get_ident():
+        rank.switch(_state.interrupted[phase][0])

@@ -1,33 +1,50 @@
 """The clock of a CUDA stream.
 
-The host runs ahead of the device, so each mark records an event on the training stream, and the
-ledger hears of it when a later mark finds the event finished. Nothing here waits for the device.
+The host runs ahead of the device, so each mark records an event on the training stream, and the ledger hears of
+it once the event has finished. The oldest unfinished mark says where the device is. Nothing here waits for it.
 """
 
 from __future__ import annotations
 
+import _thread
 from collections import deque
 from threading import get_ident
 from time import monotonic_ns
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from ..wire.codes import HOST
-from .ledger import Close, Ledger
+from ..wire.codes import GPU_WORK, HOST
+from .ledger import Close, Ledger, Site, SyncFields
 
 MAX_PENDING = 4096
+CLOSE_LOOK_NS = 1_000_000  # between looks at a stream that works outside the model's phases
 _READ_AT_PENDING = 32
 _ALLOCATOR_EVERY_NS = 1_000_000_000
+_CAUGHT_UP_NS = 200_000
+_DOUBTFUL_NS = 2_000_000
+_FIRST_WATCHES, _WATCHES = 16, 64
+_LATE_LOOK_NS = 20_000_000  # a look says nothing of what was longer ago than this
 
 # Destroying an event in a forked child aborts it, so no clock is ever let go: not even by a DataLoader worker.
 _immortal: list[CudaClock] = []
+reading = _thread.allocate_lock()  # held by whichever thread queries events
 
 
 class Capture:
     """Whether any thread is capturing a CUDA graph, which an event query from anywhere would break."""
 
     depth = 0
+
+
+class Position(NamedTuple):
+    """The interval between two marks that the device is in."""
+
+    phase: int
+    sync: SyncFields  # the latest collective by then
+    site: Site | None  # the line that called it
+    busy: bool  # the stream has work
+    left_ns: int | None  # when the host left the interval, if it has
 
 
 class CudaClock:
@@ -39,11 +56,19 @@ class CudaClock:
         self.allocator_mb: list[tuple[int, int]] = []
         self.stream = torch.cuda.current_stream(device)
         self.thread = thread
+        self.caught_up_ns = 0  # when the device last had nothing queued as the host's own code ended
+        self.watching = False  # the interval that the host is in deserves close looks
+        self.bell = _thread.allocate_lock()  # released as such an interval begins
         self._ledger = ledger
-        self._pending: deque[tuple[Any, int, int, Close | None]] = deque()
+        self._pending: deque[tuple[Any, int, int, Close | None, SyncFields, Site | None]] = deque()
+        self._interval = (ledger.phase, ledger.sync, ledger.site)  # the host's
         self._free: list[Any] = []
         self._last: Any = None
         self._last_ns = 0  # when the device passed it, by the host's clock
+        self._last_phase = HOST  # that it ended
+        self._working_ns = 0  # when the stream was last seen at work in the host's own time, if it still was
+        self._idle_ns = 0  # and when without work
+        self._watches: dict[int, int] = {}  # how many more such intervals to watch, by the phase before them
         self._allocator_due_ns = 0
         _immortal.append(self)
 
@@ -55,11 +80,12 @@ class CudaClock:
     def mark(self, phase: int, host_ns: int, close: Close | None) -> None:
         if capturing():
             return
-        pending = self._pending
+        ledger, pending = self._ledger, self._pending
         if len(pending) < MAX_PENDING:
             event = self._free.pop() if self._free else torch.cuda.Event(enable_timing=True)
             event.record(self.stream)
-            pending.append((event, phase, host_ns, close))
+            pending.append((event, phase, host_ns, close, self._interval[1], self._interval[2]))
+        self._interval = (ledger.phase, ledger.sync, ledger.site)
         # Reading as the host's own code ends puts the last step on record before the next can stall.
         due = close is not None or phase == HOST or len(pending) > _READ_AT_PENDING
         if due and get_ident() == self.thread:  # autograd's thread, which marks inside backward, only records
@@ -67,21 +93,81 @@ class CudaClock:
             if host_ns > self._allocator_due_ns:
                 self._allocator_due_ns = host_ns + _ALLOCATOR_EVERY_NS
                 self.allocator_mb = _allocator_mb(self.devices)
+        self.watching = ledger.phase == HOST and self._watches.get(phase, 0) > 0
+        if self.watching:
+            self._watches[phase] -= 1
+            if self.bell.locked():
+                self.bell.release()
 
     def read(self) -> bool:
         """Give the ledger every mark that the device has passed. True if it has passed them all."""
-        ledger, pending = self._ledger, self._pending
+        if reading.acquire(False):
+            try:
+                self._read()
+            finally:
+                reading.release()
+        return not self._pending
+
+    def look(self) -> Position:
+        """Where the device is. For another thread, which holds `reading`.
+
+        Events cannot tell a pause of the host's from its wait for GPU work that it launched between steps, as in
+        `loss.item()` after an EMA. Only whether the stream has work meanwhile can.
+        """
+        self._read()
+        interval = self._interval
+        busy = bool(self._pending) or not self.stream.query()
+        if self._pending:
+            _, phase, left_ns, _, sync, site = self._pending[0]
+            return Position(phase, sync, site, True, left_ns)
+        if interval[0] == HOST and interval is self._interval and self._last is not None:
+            self._split_host_time(busy)
+        return Position(*interval, busy, None)
+
+    def _split_host_time(self, busy: bool) -> None:
+        now_ns = monotonic_ns()
+        if self._working_ns and (not busy or now_ns - self._working_ns > _LATE_LOOK_NS):
+            self._advance(GPU_WORK, min(now_ns, self._working_ns + CLOSE_LOOK_NS // 2))
+            self._working_ns = 0
+        if not busy:
+            self._idle_ns = now_ns
+            return
+        if self._working_ns:  # twice in a row, so it is more than a small kernel
+            self._watches[self._last_phase] = _WATCHES
+        else:
+            seen_idle = self._idle_ns >= self._ledger.through_ns
+            self._advance(HOST, max(now_ns - _LATE_LOOK_NS, (self._idle_ns + now_ns) // 2 if seen_idle else 0))
+        self._working_ns = now_ns
+
+    def _read(self) -> None:
+        pending = self._pending
         while pending and not Capture.depth and pending[0][0].query():
-            event, phase, host_ns, close = pending.popleft()
+            event, phase, host_ns, close, _, _ = pending.popleft()
             reached_ns = host_ns
             if self._last is not None:
                 reached_ns = self._last_ns + int(self._last.elapsed_time(event) * 1e6)
                 self._free.append(self._last)
             # The device passed the event after it was recorded and before now, which bounds any drift.
             self._last, self._last_ns = event, max(min(reached_ns, monotonic_ns()), host_ns)
-            # An event on another stream can be passed before its predecessor.
-            ledger.advance(phase, max(self._last_ns, ledger.through_ns), close)
-        return not pending
+            if phase == HOST:
+                self._end_host_time(host_ns)
+            self._advance(GPU_WORK if phase == HOST else phase, self._last_ns, close)
+            self._last_phase, self._working_ns = phase, 0
+
+    def _end_host_time(self, host_ns: int) -> None:
+        """Account for the time until the host left the interval. From then on the stream had work."""
+        if self._working_ns:
+            held = host_ns - self._working_ns < 5 * CLOSE_LOOK_NS
+            self._advance(GPU_WORK, host_ns if held else self._working_ns + CLOSE_LOOK_NS // 2)
+        if host_ns - self._ledger.through_ns > _DOUBTFUL_NS:
+            self._watches.setdefault(self._last_phase, _FIRST_WATCHES)
+        if self._last_ns - host_ns < _CAUGHT_UP_NS:
+            self.caught_up_ns = host_ns = self._last_ns
+        self._advance(HOST, host_ns)
+
+    def _advance(self, phase: int, until_ns: int, close: Close | None = None) -> None:
+        # An event on another stream can be passed before its predecessor.
+        self._ledger.advance(phase, max(until_ns, self._ledger.through_ns), close)
 
 
 def capturing() -> bool:

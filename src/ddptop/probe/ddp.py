@@ -12,7 +12,7 @@ from typing import Any
 
 from ..wire.codes import BACKWARD, OPS
 from . import collectives, groups, private
-from .guard import Guard, Passing, guarded, wrap
+from .guard import Guard, Passing, guarded, report, wrap
 from .rank import rank
 
 Args = tuple[Any, ...]
@@ -36,7 +36,9 @@ class Marker:
         self.collectives = 0  # in the last backward that had any
         self.rebuilding = True
         self.watching = False  # the hook stays on a graph that is retained
-        self._count = private.collective_counter(ddp.process_group)
+        self._count = self.group.counter(ddp.process_group)
+        if self._count is int:
+            report(_gradient_wait.feature, f"the backend {self.group.backend} does not number its collectives")
         self._count_before = 0
         self._hook_root = _at_end_of_backward(self._computed)
         self._hook_nested_root = _at_end_of_backward(self._computed_nested)

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from ..wire.codes import FORWARD, GATHER, REPLICATE, SCATTER
-from . import graphs
+from . import graphs, stream_watch
 from .cuda_clock import CudaClock, capturing
 from .guard import guarded, wrap
 from .private import Target
@@ -27,6 +27,7 @@ _adopted: list[Any] = []  # the clock's device first
 
 def install() -> None:
     rank.resets.append(_adopted.clear)
+    rank.requests["sample"] = stream_watch.sample
     graphs.install()
     for method, phase in (("scatter", SCATTER), ("replicate", REPLICATE), ("gather", GATHER)):
         wrap(
@@ -69,6 +70,7 @@ def _adopt(tensors: Iterable[Any]) -> None:
 def _start_cuda_clock() -> None:
     rank.clock = CudaClock(rank, _adopted[0], get_ident())
     _name_gpus(rank.clock)
+    stream_watch.start(rank.clock)
 
 
 _start_clock = guarded("the CUDA clock", _start_cuda_clock)

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import sys
 import weakref
 from threading import get_ident
 from typing import Any
 
 from ..wire.codes import FORWARD, HOST
-from .cuda_clock import Capture, CudaClock
+from .cuda_clock import Capture, CudaClock, reading
 from .guard import RAISED, wrap
 from .private import Target
 from .rank import rank
@@ -20,13 +21,17 @@ _steps_held: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
 
 def install() -> None:
     feature = "the CUDA clock"
-    wrap(feature, Target("torch.cuda", "CUDAGraph.capture_begin"), _begin_capture, _check_capture_began)
-    wrap(feature, Target("torch.cuda", "CUDAGraph.capture_end"), lambda args, kwargs: args[0], _end_capture)
-    wrap("timing CUDA graphs", Target("torch.cuda", "CUDAGraph.replay"), _enter_replay, _leave_replay)
+    for module, name in (("torch.cuda", "CUDAGraph"), ("torch.accelerator", "Graph")):  # the second from 2.14 on
+        if hasattr(sys.modules.get(module), name):
+            wrap(feature, Target(module, f"{name}.capture_begin"), _begin_capture, _check_capture_began)
+            wrap(feature, Target(module, f"{name}.capture_end"), lambda args, kwargs: args[0], _end_capture)
+            wrap("timing CUDA graphs", Target(module, f"{name}.replay"), _enter_replay, _leave_replay)
 
 
 def _begin_capture(args: Args, kwargs: object) -> Any:
     Capture.depth += 1
+    if reading.acquire(timeout=1):  # another thread may be in the middle of a look
+        reading.release()
     _steps_before[args[0]] = rank.steps
     return args[0]
 

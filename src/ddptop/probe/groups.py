@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from ..wire.ranges import to_ranges
-from . import devices, private
+from . import devices, private, stream_watch
 from .cuda_clock import Capture
 from .rank import rank
 
@@ -26,12 +26,13 @@ class Group:
         self.members = members
         self.skew = 0  # gloo counts sends and receives, which only some ranks make
         self.side_seq = 0
+        self.counter = private.collective_counter(group) or (lambda group: int)  # which always gives 0
         self._timeout_s = private.timeout_s(group)
         self.key = self._register("")
         self._side_key = 0
 
     def seq(self, group: Any) -> int:
-        return private.collective_counter(group)() - self.skew
+        return self.counter(group)() - self.skew
 
     def side_key(self) -> int:
         """A group with two backends numbers only the default one's collectives, so we count the rest."""
@@ -70,16 +71,17 @@ def known(group: Any) -> Group:
 
 def _unfinished(request: object) -> list[tuple[int, int, str]] | None:
     """The oldest unfinished collective of each group. A dump holds the GIL, so this is for stalls only."""
-    if Capture.depth:  # NCCL's dump queries CUDA events
-        return None
     oldest: dict[str, tuple[int, int, str]] = {}
     groups = {group.name: group for group in _groups.copy().values()}
-    for nccl in {"nccl" in group.backend for group in groups.values()}:
-        with devices.on_own_device():
-            entries = private.unfinished_collectives(nccl)
-        for entry in entries:
-            group = groups.get(entry["process_group"][0])
-            if group is not None and not entry.get("is_p2p"):
-                seq = entry["collective_seq_id"] - group.skew
-                oldest.setdefault(group.name, (group.key, seq, entry["profiling_name"]))
+    with stream_watch.position() as at, devices.on_own_device():
+        if Capture.depth:  # NCCL's dump queries CUDA events
+            return None
+        backends = {"nccl" if "nccl" in group.backend else "gloo" for group in groups.values()}
+        entries = [entry for backend in backends for entry in private.unfinished_collectives(backend)]
+    for entry in entries:
+        group = groups.get(entry["process_group"][0])
+        if group is None or entry.get("is_p2p"):
+            continue
+        if at is None or stream_watch.may_hold_up(at, group.key, entry["time_created_ns"]):
+            oldest.setdefault(group.name, (group.key, entry["collective_seq_id"] - group.skew, entry["profiling_name"]))
     return list(oldest.values())

@@ -13,6 +13,7 @@ from . import guard
 
 SyncFields = tuple[int, int, int, int]  # group, seq, op, nbytes
 NO_SYNC: SyncFields = (0, 0, 0, 0)
+Site = tuple[str, int, str]  # file, line, function
 Close = bytes  # the part of a record before its totals, as it was when the host ended the span
 
 _CAPACITY = ring.RANK.capacity
@@ -39,6 +40,7 @@ class Ledger:
         self.batches = 0
         self.flags = 0
         self.sync = NO_SYNC  # the latest that it entered
+        self.site: Site | None = None  # on CUDA, the line that called it
         self.through_ns = 0  # the host time that the totals reach
 
     def open_ledger(self, writer: ring.RingWriter) -> None:

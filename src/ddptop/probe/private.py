@@ -5,6 +5,7 @@ A name that is missing raises where it is used, and the guard turns off that one
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import sys
@@ -53,6 +54,8 @@ DDP_NEW_GROUP = Target(_DDP, "DistributedDataParallel._update_process_group")
 DDP_SYNC_BUFFERS = Target(_DDP, "DistributedDataParallel._sync_buffers")
 DDP_REBUILD_BUCKETS = Target("torch.distributed", "Reducer._rebuild_buckets")
 DDP_DELAYED_REDUCE = Target("torch.distributed", "Reducer._delay_all_reduce")
+START_BATCH = Target("torch.distributed", "ProcessGroup._start_coalescing")
+END_BATCH = Target("torch.distributed", "ProcessGroup._end_coalescing")
 ITERATOR_INIT = Target(_LOADER, "_BaseDataLoaderIter.__init__")
 ITERATOR_NEXT = Target(_LOADER, "_BaseDataLoaderIter.__next__")
 WORKER_LOOP = Target(f"{_LOADER_PARTS}.worker", "_worker_loop")
@@ -79,7 +82,7 @@ GROUP_METHODS = {
     "barrier": ("barrier", "monitored_barrier"),
     "broadcast": ("broadcast",),
     "reduce": ("reduce",),
-    "gather": ("gather",),
+    "gather": ("gather", "gather_single"),
     "scatter": ("scatter",),
     "send": ("send",),
     "recv": ("recv", "recv_anysource"),
@@ -139,7 +142,17 @@ def is_in_backward() -> bool:
     return bool(torch._C._current_graph_task_id() != -1)
 
 
-collective_counter: Callable[[Any], Callable[[], int]] = attrgetter("_get_sequence_number_for_group")
+def collective_counter(group: Any) -> Callable[[Any], Callable[[], int]] | None:
+    """A function that, given this group, gives its counter of collectives. None if it has none, as under MPI."""
+    own = attrgetter("_get_sequence_number_for_group")
+    # Up to 2.6, a group that was given no backend's name, or several, does not ask any of them.
+    devices = sorted(group._device_types, key=lambda device: device.type == "cpu")[:1]
+    candidates: list[Callable[[Any], Callable[[], int]]] = [own, lambda each: own(each._get_backend(devices[0]))]
+    for counter in candidates[: 1 + len(devices)]:
+        with contextlib.suppress(RuntimeError):
+            counter(group)()
+            return counter
+    return None
 
 
 def timeout_s(group: Any) -> float | None:
@@ -161,13 +174,19 @@ def enable_flight_recorder() -> None:
         os.environ[names[torch.__version__ >= "2.8"]] = "2000"
 
 
-def unfinished_collectives(nccl: bool) -> list[dict[str, Any]]:
-    """Flight recorder entries, oldest first. NCCL has its own recorder; gloo writes to the generic one."""
-    c10d = torch._C._distributed_c10d
-    dump = c10d._dump_nccl_trace_json if nccl else getattr(c10d, "_dump_fr_trace_json", None)
-    if dump is None:  # older gloo has no recorder, and needs none, as it blocks in the call
-        return []
-    record = json.loads(dump(True, True))  # with collectives, active ones only
+def unfinished_collectives(backend: str) -> list[dict[str, Any]]:
+    """Flight recorder entries, oldest first. Each backend has a recorder of its own, where it has any."""
+    c10d, nccl = torch._C._distributed_c10d, "nccl" in backend
+    generic = getattr(c10d, "_dump_fr_trace_json", None)
+    own = getattr(c10d, "_dump_nccl_trace_json", None) if nccl else generic
+    dumps = [own(True, True)] if own else []  # with collectives, and active ones only
+    if nccl and generic:
+        with contextlib.suppress(TypeError):  # from 2.15 on, "nccl" is a new backend, which the generic one records
+            dumps += [generic(True, True, backend=name) for name in ("nccl", "nccl2")]
+    return [entry for dump in dumps for entry in _unfinished(json.loads(dump), nccl)]
+
+
+def _unfinished(record: dict[str, Any], nccl: bool) -> list[dict[str, Any]]:
     # NCCL never retires the parts of a coalesced call.
     groups = record.get("pg_status", {}) if nccl else {}
     done = {name: int(status.get("last_completed_collective", -1)) for name, status in groups.items()}

@@ -13,9 +13,9 @@ from typing import Any
 import torch
 
 from ..wire import ring
-from ..wire.codes import HOST
+from ..wire.codes import BACKWARD, HOST
 from ..wire.runtime import JOB_VARIABLE
-from . import aide, guard
+from . import aide, guard, private
 from .ledger import Ledger
 
 
@@ -46,6 +46,10 @@ class Rank(Ledger):
         """The hook that would have ended the phase in progress may be off now."""
         if threading.get_ident() == self.thread:
             self.phase = HOST
+
+    def is_training_thread(self) -> bool:
+        """On CUDA, backward runs on a thread of autograd's, which stands in for the training thread as that sleeps."""
+        return threading.get_ident() == self.thread or (self.phase == BACKWARD and private.is_in_backward())
 
     def open(self) -> bool:
         """Show this process to the collector. Launchers and helpers that merely import torch never do."""

@@ -13,9 +13,10 @@ COMPILE = 8
 SCATTER = 9  # this and the next two are nn.DataParallel's own work
 REPLICATE = 10
 GATHER = 11
+GPU_WORK = 12  # launched outside the phases above: copies, clipping, an EMA. In spans only.
 PHASE_NAMES = (
     "host", "data", "data", "forward", "backward", "optimizer", "collective", "gc", "compile",
-    "scatter", "replicate", "gather",
+    "scatter", "replicate", "gather", "other GPU work",
 )  # fmt: skip
 PHASES = len(PHASE_NAMES)
 DATA_PHASES = (DATA, EPOCH_START)
@@ -36,6 +37,7 @@ UNMATCHED_OPS = frozenset({"rendezvous", "send", "recv", "wait"})
 # Span flags.
 PROFILED = 1  # slowed by a torch.profiler window of ours
 MERGED = 2  # stands for several spans, as the ring overflowed
+UNFINISHED = 4  # the process ended while its GPU was at work on something that no mark has named
 
 # What a DataLoader worker is doing.
 STARTING = 0

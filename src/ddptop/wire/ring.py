@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 
 from .codes import PHASES
 
-MAGIC = b"ddptopR2"
+MAGIC = b"ddptopR3"
 _BOOKMARK_AT = 64
 _SLOT_AT = 704
 _BOARDS_AT = 1024
@@ -44,7 +44,7 @@ class Layout(NamedTuple):
         return self.ring_at + self.capacity * self.record.size
 
 
-REPLY, FACTS, QUEUES = range(3)  # boards; a worker has the first alone
+REPLY, FACTS, QUEUES, DEVICE = range(4)  # boards; a worker has the first alone
 
 # A rank changes its slot ten times a step, so it sets the stamps once and then stores single fields, in an
 # order that at worst leaves the phase just ended out of one reading.
@@ -59,7 +59,7 @@ RANK = Layout(
     struct.Struct(f"={LAST_STAMP + 1}q"),
     struct.Struct(f"={LAST_STAMP - STEPS}q"),
     capacity=4096,
-    boards=(65536, 65536, 32768),
+    boards=(65536, 65536, 32768, 8192),
 )
 WORKER = Layout(
     ".worker",

@@ -47,7 +47,7 @@ class Span(NamedTuple):
 
 
 class Now(NamedTuple):
-    """What a rank is in the middle of, by the host's clock."""
+    """What a rank is in the middle of: its GPU, where the tick has a `StreamView`, and otherwise its host."""
 
     phase: int
     for_us: int
@@ -98,6 +98,18 @@ class LoaderTick:
 
 
 @dataclass
+class StreamView:
+    """A rank's CUDA training stream, as the probe saw it a moment ago."""
+
+    busy: bool = False  # it has work
+    called_at: Frame | None = None  # the line that called the collective that it has long been in
+    # These cover about the last second.
+    ahead: bool = False  # the host began each phase with work still queued
+    launch_gaps: float = 0  # the share of the time in which it had no work while the host was in the model
+    hidden_data_wait: float = 0  # and in which it had work while the host waited for data
+
+
+@dataclass
 class RankTick:
     rank: int
     steps: int = 0  # totals after the last span
@@ -107,6 +119,7 @@ class RankTick:
     usage: Usage | None = None
     loaders: list[LoaderTick] = field(default_factory=list)
     allocator_mb: list[tuple[int, int]] = field(default_factory=list)  # allocated and reserved, per GPU
+    stream: StreamView | None = None
 
 
 @dataclass
@@ -157,6 +170,7 @@ class RankFacts:
     groups: list[Group] = field(default_factory=list)
     replicas: int | None = None  # key of the group that its gradients are averaged over
     model_parallel: bool = False
+    fsdp: int | None = None  # 1 or 2, if its model is sharded by that version
     cores: int | None = None  # that it may run on
     threads: int | None = None  # in torch's intra-op pool
     killed_workers: list[tuple[int, int | None, str]] = field(default_factory=list)  # pid, id and signal
@@ -174,6 +188,8 @@ class Stack:
     loader: int = -1
     origin: str = "py-spy"  # or "inside"
     stall_age_us: int | None = None  # if taken during a stall: how long before the tick that began
+    age_us: int | None = None  # and how long before the tick it was taken
+    gpu_busy: bool = False  # the stream had work, so it shows where the host waited, and no cause
 
 
 @dataclass
@@ -182,7 +198,7 @@ class Lines:
 
     rank: int
     samples: int
-    counts: list[tuple[int, Frame, int]]  # phase, line, count
+    counts: list[tuple[int, Frame, int]]  # phase, line, count; the phase is GPU_WORK if the stream had work
     worker: int = -1
     loader: int = -1
 
@@ -223,6 +239,14 @@ class GpuProcess(NamedTuple):
     foreign: str | None = None  # its name, only if it is proven not to belong to the job
 
 
+@dataclass
+class GpuFault:
+    """An event of the driver's."""
+
+    gpu: int  # a `GpuFacts.index`
+    xid: int | None = None  # None for an uncorrected ECC error
+
+
 class HostReading(NamedTuple):
     cores: float | None = None  # that the job may use, after affinity and cgroup quota
     free_cores: float | None = None
@@ -254,6 +278,7 @@ class Tick:
     ranks: list[RankTick] = field(default_factory=list)
     gpu_facts: list[GpuFacts] = field(default_factory=list)
     gpus: list[GpuReading] = field(default_factory=list)
+    gpu_faults: list[GpuFault] = field(default_factory=list)
     host: HostReading | None = None
     stacks: list[Stack] = field(default_factory=list)
     lines: list[Lines] = field(default_factory=list)

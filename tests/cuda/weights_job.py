@@ -1,4 +1,4 @@
-"""Jobs for real GPUs. Usage: real_job.py SCENARIO. Under torchrun each is DDP on NCCL."""
+"""Trains, and writes a hash of its weights. Usage: weights_job.py eager|graph|endless. Under torchrun it is DDP."""
 
 import hashlib
 import os
@@ -38,7 +38,7 @@ def main(scenario):
         loss = model(inputs).square().mean()
         loss.backward()
         optimizer.step()
-        return loss
+        return loss.detach()
 
     graph = torch.cuda.CUDAGraph() if scenario == "graph" else None
     if graph is not None:

@@ -1,0 +1,62 @@
+"""The driver's events, which are the only ground for blaming a GPU's hardware."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from ..model.snapshot import Snapshot
+from ..wire.samples import GpuFault
+
+# Other Xids, such as 13, 31 and 43, mostly come from a program's own kernels.
+_HARDWARE = {
+    48: "a double-bit ECC error",
+    64: "bad memory that could not be remapped",
+    74: "an NVLink error",
+    79: "it has fallen off the bus",
+    92: "a high rate of ECC errors",
+    94: "a contained ECC error",
+    95: "an uncontained ECC error",
+    119: "its firmware does not answer",
+    120: "a firmware error",
+    140: "an unrecovered ECC error",
+}
+
+
+class Faulty(NamedTuple):
+    rank: int
+    host: str | None
+    fault: GpuFault
+
+    @property
+    def sentence(self) -> str:
+        return f"Rank {self.rank}'s GPU {self.fault.gpu} has a hardware fault: {describe(self.fault)}."
+
+    @property
+    def fix(self) -> str:
+        return f"Leave GPU {self.fault.gpu} of {self.host or 'that node'} out, and have it checked."
+
+
+def is_hardware(fault: GpuFault) -> bool:
+    return fault.xid is None or fault.xid in _HARDWARE
+
+
+def describe(fault: GpuFault) -> str:
+    if fault.xid is None:
+        return "an uncorrected ECC error"
+    return f"Xid {fault.xid}, {_HARDWARE.get(fault.xid, 'which need not come from the hardware')}"
+
+
+def faulty(snapshot: Snapshot, ranks: Iterable[int], since_us: int = 0) -> list[Faulty]:
+    """Those of these ranks whose GPU has had a hardware fault since then, each with its latest."""
+    found = []
+    for rank in (snapshot.ranks[number] for number in ranks):
+        events = [each for gpu in rank.gpus for each in gpu.faults if each[0] >= since_us and is_hardware(each[1])]
+        if events:
+            found.append(Faulty(rank.number, rank.host, max(events, key=lambda each: each[0])[1]))
+    return found
+
+
+def evidence(found: list[Faulty]) -> dict[str, object]:
+    faults = [{"rank": each.rank, "gpu": each.fault.gpu, "xid": each.fault.xid} for each in found[:8]]
+    return {"gpu_faults": faults} if faults else {}

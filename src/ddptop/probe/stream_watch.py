@@ -1,0 +1,118 @@
+"""A thread that follows the device while the training thread is blocked, and tells the collector where it is.
+
+It looks about ten times a second. It looks closely only while the stream works outside the model's phases: then
+the device is what the job waits for, so the time that a look takes from the host costs nothing.
+"""
+
+from __future__ import annotations
+
+import _thread
+import atexit
+import contextlib
+import ctypes
+import os
+import signal
+from collections.abc import Iterator
+from time import monotonic_ns, time_ns
+from typing import Any
+
+import torch
+
+from ..wire import ring
+from ..wire.codes import BACKWARD, COMPUTE_PHASES, DATA_PHASES, HOST
+from . import aide, guard
+from .cuda_clock import CLOSE_LOOK_NS, Capture, CudaClock, Position, reading
+from .rank import rank
+
+_FEATURE = "following the GPU while the host is blocked"
+_REST_NS = 70_000_000  # and up to half as long again, so that looks never fall in with the steps
+_AHEAD_NS = 1_000_000_000
+_FADE = 0.1
+_RELAXED = 2  # cudaStreamCaptureModeRelaxed
+
+
+class _Watch:
+    on = False
+    set_capture_mode: Any = None
+
+
+def start(clock: CudaClock) -> None:
+    _Watch.set_capture_mode = getattr(ctypes.PyDLL(None), "cudaThreadExchangeStreamCaptureMode", None)
+    if _Watch.set_capture_mode is None:
+        guard.report(_FEATURE, "this runtime cannot keep a second thread out of graph captures")
+        return
+    _Watch.on = True
+    atexit.register(_stop, os.getpid())
+    _thread.start_new_thread(guard.guarded(_FEATURE, _watch), (clock,))
+
+
+@contextlib.contextmanager
+def position() -> Iterator[Position | None]:
+    """Where the device is, for a thread of the probe's own, and None if that may not be asked now.
+
+    Until the block ends, torch begins no capture.
+    """
+    clock = rank.clock
+    with reading:
+        if _Watch.on and isinstance(clock, CudaClock) and not Capture.depth and _join_stream(clock):
+            yield clock.look()
+        else:
+            yield None
+
+
+def may_hold_up(at: Position, group: int, launched_unix_ns: int) -> bool:
+    """Whether the stream may be waiting for a collective of that group, which the host launched then."""
+    if at.phase == BACKWARD and group == rank.facts.get("replicas"):  # DDP waits for its buckets only after it
+        return False
+    return at.busy and (at.left_ns is None or time_ns() - launched_unix_ns >= monotonic_ns() - at.left_ns)
+
+
+def _join_stream(clock: CudaClock) -> bool:
+    """Make this thread's calls harmless to a capture that native code has begun. False if the stream is in one."""
+    torch.cuda.set_device(clock.devices[0])  # on any other, a call would make a context
+    torch.cuda.set_stream(clock.stream)
+    _Watch.set_capture_mode(ctypes.byref(ctypes.c_int(_RELAXED)))
+    try:
+        return not torch.cuda.is_current_stream_capturing()
+    except RuntimeError:  # the default stream is out of use while a stream that syncs with it is captured
+        return False
+
+
+def _watch(clock: CudaClock) -> None:
+    signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # they are for the job's own threads
+    away_ns, post_ns, shares = _REST_NS, 0, [0.0, 0.0]
+    while _Watch.on and rank.clock is clock:
+        rung = clock.bell.acquire(timeout=away_ns / 1e9)
+        with position() as at:
+            now_ns = monotonic_ns()
+        if at is not None and now_ns >= post_ns:
+            post_ns = now_ns + _REST_NS + now_ns % (_REST_NS // 2)
+            seen = (not at.busy and at.phase in COMPUTE_PHASES, at.busy and rank.phase in DATA_PHASES)
+            shares = [share + _FADE * (each - share) for share, each in zip(shares, seen)]  # noqa: B905
+            _post(at, now_ns, now_ns - clock.caught_up_ns > _AHEAD_NS, shares)
+        if at is None:
+            away_ns = _REST_NS
+        elif rung or (at.busy and (clock.watching or (at.phase == HOST and at.left_ns is None))):
+            away_ns = CLOSE_LOOK_NS
+        else:
+            away_ns = max(CLOSE_LOOK_NS, min(post_ns - now_ns, 5 * away_ns // 4 if clock.watching else 2 * _REST_NS))
+
+
+def _post(at: Position, now_ns: int, ahead: bool, shares: list[float]) -> None:
+    if rank.ring is not None:
+        where = {"phase": at.phase, "sync": at.sync, "site": at.site, "busy": at.busy}
+        lately = {"ahead": ahead, "launch_gaps": round(shares[0], 2), "hidden_data_wait": round(shares[1], 2)}
+        rank.ring.post(ring.DEVICE, {"at_ns": now_ns, **where, **lately})
+
+
+def sample(request: object) -> tuple[bool, list[tuple[str, int, str]]]:
+    """Whether the stream has work, and the training thread's stack at the same moment."""
+    with position() as at:
+        return at is not None and at.busy, aide.stack_of(rank.thread)
+
+
+def _stop(pid: int) -> None:
+    """A thread that is inside torch when the interpreter ends aborts the process, so keep it out."""
+    _Watch.on = False
+    if os.getpid() == pid and reading.acquire(timeout=1):
+        reading.release()
