@@ -27,7 +27,7 @@ test: .venv/ready
 	$(BIN)/pytest --numprocesses 3 --dist loadfile
 
 test-cuda: .venv-cuda/ready
-	$(ON_GPUS) tests/cuda tests/vgpu --dist loadgroup
+	$(ON_GPUS) tests/cuda tests/vgpu
 
 demos-cuda: .venv-cuda/ready
 	TEST_SOAK=1 $(ON_GPUS) tests/cuda/test_cuda_demos.py -n 0

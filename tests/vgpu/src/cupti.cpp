@@ -23,6 +23,7 @@ union Record {
   CUpti_ActivityKernel10 kernel;
   CUpti_ActivityMemcpy6 copy;
   CUpti_ActivityExternalCorrelation link;
+  char room[512];  // for the fields that later versions of CUPTI add at the end
 };
 
 struct Held {
@@ -207,6 +208,19 @@ CUptiResult cuptiActivityEnableCudaEventDeviceTimestamps(uint8_t) { return CUPTI
 CUptiResult cuptiActivityEnableDriverApi(CUpti_CallbackId, uint8_t) { return CUPTI_SUCCESS; }
 CUptiResult cuptiActivityEnableRuntimeApi(CUpti_CallbackId, uint8_t) { return CUPTI_SUCCESS; }
 CUptiResult cuptiFinalize() { return CUPTI_SUCCESS; }
+
+CUptiResult cuptiGetResultString(CUptiResult, const char** text) { return *text = "an error of vgpu's", CUPTI_SUCCESS; }
+
+CUptiResult cuptiGetCallbackName(CUpti_CallbackDomain, uint32_t id, const char** name) {
+#define ROW(call) {CUPTI_RUNTIME_TRACE_CBID_##call, #call}
+  static const std::map<uint32_t, const char*> names = {
+      ROW(cudaLaunchKernel_v7000),      ROW(cudaLaunchKernelExC_v11060),  ROW(cudaGraphLaunch_v10000),
+      ROW(cudaMemcpyAsync_v3020),       ROW(cudaStreamSynchronize_v3020), ROW(cudaDeviceSynchronize_v3020),
+      ROW(cudaEventSynchronize_v3020),  ROW(cudaEventQuery_v3020),        ROW(cudaStreamQuery_v3020),
+  };
+#undef ROW
+  return *name = names.contains(id) ? names.at(id) : "unknown", CUPTI_SUCCESS;
+}
 
 // No callback is ever made.
 CUptiResult cuptiSubscribe(CUpti_SubscriberHandle* handle, CUpti_CallbackFunc, void*) {
