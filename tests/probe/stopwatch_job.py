@@ -80,7 +80,9 @@ def train(rank, variant):
     # DDP waits inside forward and backward, so compute is timed from within them.
     if variant != "compile":
         net.register_forward_pre_hook(lambda *_: marks.update(forward=time.perf_counter()))
-    net[0].weight.register_hook(lambda _: marks.update(backward=time.perf_counter()))
+    # Launching the last bucket is still backward. A callback that is queued now runs after that, and before the wait.
+    at_the_end = torch.autograd.Variable._execution_engine.queue_callback
+    net[0].weight.register_hook(lambda _: at_the_end(lambda: marks.update(backward=time.perf_counter())))
     loaders = [DataLoader(Samples(BATCHES // 2), None) for _ in range(2)]
     loaders = loaders if variant == "loaders" else [DataLoader(Samples(BATCHES), None)]
 

@@ -19,6 +19,7 @@ from .frames import RawFrame, bare
 T = TypeVar("T")
 RATE_HZ = 25
 _LIMIT_S = 4
+_MAIN = ("<module>", "_run_module_as_main")
 
 
 class SpyFailed(Exception):
@@ -75,14 +76,14 @@ def dump(pid: int) -> list[RawFrame]:
         raise SpyFailed("no Python thread")
     main = max(stacks, key=_importance)
     if main[0][2] == "_engine_run_backward":  # on CUDA, backward's Python code runs on autograd's thread
-        return next(filter(_is_called_from_native_code, stacks), []) + main
+        return next((each for each in stacks if each is not main and _is_called_from_native_code(each)), []) + main
     return main
 
 
 def _is_called_from_native_code(stack: Sequence[RawFrame]) -> bool:
     """The thread is neither the main one, nor one of `threading`'s, nor the probe's."""
     file, _, function = stack[-1]
-    return _importance(stack) == 0 and bare(function) != "_bootstrap" and "/ddptop/probe/" not in file
+    return bare(function) not in (*_MAIN, "_bootstrap") and "/ddptop/probe/" not in file
 
 
 def whole_numbers(pid: int, function: str, names: Sequence[str]) -> list[int] | None:
@@ -122,10 +123,10 @@ def _importance(stack: Sequence[RawFrame]) -> int:
     """py-spy lists threads in no fixed order, and cannot always name them."""
     names = {bare(name) for _, _, name in stack}
     if "_worker_loop" in names and "_feed" not in names and any("/data" in file for file, _, _ in stack):
-        return 3
-    if stack[-1][2] in ("<module>", "_run_module_as_main"):
-        return 2 if "ddptop_hook" in names else 1
-    return 2 if "ddptop_hook" in names and "_call_impl" in names else 0
+        return 4
+    if stack[-1][2] in _MAIN:
+        return 3 if names & {"ddptop_hook", "_call_impl", "_engine_run_backward"} else 1
+    return 2 if "_call_impl" in names else 0
 
 
 def _run(arguments: list[str], pid: int, limit_s: float, *fds: int) -> bytes:

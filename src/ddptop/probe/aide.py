@@ -17,6 +17,7 @@ from types import FrameType
 from typing import Any
 
 from ..wire import ring
+from ..wire.debug import ignoring
 from ..wire.runtime import ASK_SUFFIX, JOB_VARIABLE
 from . import guard
 
@@ -77,10 +78,10 @@ def _serve(
 
     guards = {name: guard.guarded(f"the {name} request", answer) for name in handlers}
     # The job may close descriptors that it does not know, and use their numbers for files of its own.
-    with contextlib.suppress(OSError):
+    with ignoring(OSError):
         while os.path.samestat(fifo, os.fstat(fd)) and (data := os.read(fd, 65536)):
             for line in dict.fromkeys(data.splitlines()):  # requests pile up while the GIL is held
-                with contextlib.suppress(ValueError, TypeError, KeyError), busy:  # pass over what is no request
+                with ignoring(ValueError, TypeError, KeyError), busy:  # pass over what is no request
                     request = json.loads(line)
                     guards[request["op"]](handlers[request["op"]], request)
 
@@ -127,7 +128,7 @@ def _admit_tracer(folder: str) -> None:
     """Under Yama's default, let `ddptop run` and its descendants, py-spy among them, read this process."""
     launcher = folder.rpartition(".")[2]
     with (
-        contextlib.suppress(OSError, ValueError, ImportError),
+        ignoring(OSError, ValueError, ImportError),
         open("/proc/sys/kernel/yama/ptrace_scope") as scope,
     ):
         if scope.read().strip() == "1":

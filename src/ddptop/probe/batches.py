@@ -6,12 +6,18 @@ import ctypes
 import hashlib
 import sys
 from collections import UserDict
+from collections.abc import Callable
+from functools import partial
+from itertools import islice
 from typing import Any
 
 import torch
 
+from ..wire.debug import dropped
+
 _PIECES = 16
-_PIECE_BYTES = 16384
+_BUDGET_BYTES = 1 << 20  # for one batch, of which each leaf may take a quarter of what is left
+_LEAST_BYTES = 256
 _MAX_LEAVES = 2048
 
 
@@ -20,8 +26,8 @@ def first_tensor_size(batch: Any, depth: int = 2) -> int:
     first: Any
     if kind is list or kind is tuple:
         first = batch[0] if batch else None
-    elif isinstance(batch, (dict, UserDict)):
-        first = next(iter(dict.values(batch if isinstance(batch, dict) else batch.data)), None)
+    elif issubclass(kind, (dict, UserDict)):
+        first = next(iter(dict.values(_as_dict(batch))), None)
     else:
         first, depth = batch, 0
     size: int = first.numel() if type(first) is torch.Tensor else depth and first_tensor_size(first, depth - 1)
@@ -31,45 +37,78 @@ def first_tensor_size(batch: Any, depth: int = 2) -> int:
 def fingerprint(batch: Any) -> str | None:
     """A hash of the batch's content. None if a part is unreadable: the rest being equal proves nothing."""
     digest = hashlib.blake2b(digest_size=8)
-    numpy = sys.modules.get("numpy")
-    leaves = [batch]
+    leaves, budget = [batch], _BUDGET_BYTES
     for _ in range(_MAX_LEAVES):
         if not leaves:
             return digest.hexdigest()
         leaf = leaves.pop()
-        if isinstance(leaf, torch.Tensor):
-            if not _is_plain(leaf):
+        if (parts := _parts(leaf)) is not None:
+            leaves += islice(parts, _MAX_LEAVES)
+            if len(leaves) >= _MAX_LEAVES:
                 return None
-            digest.update(f"{tuple(leaf.shape)}{leaf.dtype}".encode())
-            _add_memory(digest, leaf.data_ptr(), leaf.numel() * leaf.element_size())
-        elif numpy and type(leaf) is numpy.ndarray and leaf.flags.c_contiguous and not leaf.dtype.hasobject:
-            _add_memory(digest, leaf.ctypes.data, leaf.nbytes)
-        elif isinstance(leaf, (list, tuple)):
-            leaves += leaf
-        elif isinstance(leaf, (dict, UserDict)):
-            leaves += dict.values(leaf.data if isinstance(leaf, UserDict) else leaf)
-        elif leaf is None or type(leaf) in (str, bytes, int, float, bool):
-            digest.update(ascii(leaf).encode())
-        else:
+            continue
+        if (content := _content(leaf)) is None:
             return None
+        label, size, read = content
+        allowed = max(_LEAST_BYTES, budget // 4)
+        digest.update(f"{label}{size}".encode())
+        if size <= allowed:
+            digest.update(read(0, size))
+        else:
+            for piece in range(_PIECES):
+                digest.update(read((size - allowed // _PIECES) * piece // (_PIECES - 1), allowed // _PIECES))
+        budget -= min(size, allowed)
     return None
 
 
+def _as_dict(mapping: Any) -> dict[Any, Any]:
+    data = mapping if issubclass(type(mapping), dict) else vars(mapping).get("data")
+    return data if issubclass(type(data), dict) else {None: object()}
+
+
+def _parts(leaf: Any) -> Any:
+    """An iterator over what a container holds, past any method that its class overrides."""
+    kind = type(leaf)
+    if issubclass(kind, (list, tuple)):
+        return list.__iter__(leaf) if issubclass(kind, list) else tuple.__iter__(leaf)
+    return iter(dict.values(_as_dict(leaf))) if issubclass(kind, (dict, UserDict)) else None
+
+
+def _content(leaf: Any) -> tuple[str, int, Callable[[int, int], bytes]] | None:
+    """What kind of value it is, its size, and a function that reads so much of it from an offset."""
+    kind, numpy = type(leaf), sys.modules.get("numpy")
+    if kind is torch.Tensor and _is_plain(leaf):
+        return f"{tuple(leaf.shape)}{leaf.dtype}", leaf.numel() * leaf.element_size(), partial(_read, leaf.data_ptr())
+    if numpy and kind is numpy.ndarray and leaf.flags.c_contiguous and not leaf.dtype.hasobject:
+        return "array", leaf.nbytes, partial(_read, leaf.ctypes.data)
+    if kind is bytes:
+        return "bytes", len(leaf), lambda at, size: leaf[at : at + size]
+    if kind is str:
+        return "str", len(leaf), lambda at, size: leaf[at : at + size].encode(errors="surrogatepass")
+    if leaf is None or kind is float or kind is bool or (kind is int and leaf.bit_length() < 1024):
+        return ascii(leaf), 0, lambda at, size: b""
+    return None
+
+
+def _read(address: int, at: int, size: int) -> bytes:
+    return ctypes.string_at(address + at, size) if size else b""
+
+
 def _is_plain(tensor: Any) -> bool:
-    """Whether its elements fill one block of this process's memory, in whatever order."""
-    if type(tensor) is not torch.Tensor or not tensor.is_cpu or tensor.layout != torch.strided or tensor.is_nested:
+    """Whether its elements fill one block of its storage, in whatever order."""
+    if not tensor.is_cpu or tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
         return False
     expected = 1
     for stride, size in sorted((tensor.stride(axis), size) for axis, size in enumerate(tensor.shape)):
         if size > 1 and stride != expected:
             return False
         expected *= size
-    return bool(tensor.data_ptr()) or not tensor.numel()
-
-
-def _add_memory(digest: Any, address: int, size: int) -> None:
-    if size <= _PIECES * _PIECE_BYTES:
-        digest.update(ctypes.string_at(address, size) if size else b"")
-        return
-    for piece in range(_PIECES):
-        digest.update(ctypes.string_at(address + (size - _PIECE_BYTES) * piece // (_PIECES - 1), _PIECE_BYTES))
+    if not expected:
+        return True
+    try:
+        # A storage can be resized under its tensors, and some types pack several elements into a byte.
+        fits = (tensor.storage_offset() + expected) * tensor.element_size() <= tensor.untyped_storage().nbytes()
+        return bool(fits and tensor.data_ptr())
+    except RuntimeError:  # it has no storage
+        dropped()
+        return False

@@ -35,8 +35,7 @@ def install() -> None:
     wrap(feature, Target("torch.distributed", "Work.wait"), _enter_wait, leave)
     wrap(feature, private.START_BATCH, lambda args, kwargs: _batched.append([]) if can_block() else None)
     wrap(feature, private.END_BATCH, lambda args, kwargs: _batched.pop() if _batched else None, _end_batch)
-    for module in ("torch.distributed", "torch.distributed.device_mesh"):
-        wrap(feature, Target(module, "init_process_group"), _enter_rendezvous, _leave_rendezvous)
+    wrap(feature, Target("torch.distributed", "init_process_group"), _enter_rendezvous, _leave_rendezvous)
     side_streams.install(can_block, enter, leave)
 
 

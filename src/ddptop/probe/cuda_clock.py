@@ -15,6 +15,8 @@ from typing import Any, NamedTuple
 import torch
 
 from ..wire.codes import GPU_WORK, HOST
+from ..wire.debug import dropped
+from . import guard
 from .ledger import Close, Ledger, Site, SyncFields
 
 MAX_PENDING = 4096
@@ -85,6 +87,8 @@ class CudaClock:
             event = self._free.pop() if self._free else torch.cuda.Event(enable_timing=True)
             event.record(self.stream)
             pending.append((event, phase, host_ns, close, self._interval[1], self._interval[2]))
+        else:
+            guard.note(f"some time is in the wrong part, as the host got over {MAX_PENDING:,} marks ahead of the GPU")
         self._interval = (ledger.phase, ledger.sync, ledger.site)
         # Reading as the host's own code ends puts the last step on record before the next can stall.
         due = close is not None or phase == HOST or len(pending) > _READ_AT_PENDING
@@ -182,4 +186,5 @@ def _allocator_mb(devices: list[Any]) -> list[tuple[int, int]]:
             for stats in every
         ]
     except (RuntimeError, KeyError):  # a pluggable allocator keeps no statistics
+        dropped()
         return []

@@ -9,20 +9,24 @@ from typing import Any
 
 import torch
 
+from ..wire.debug import ignoring
 from ..wire.ranges import to_ranges
-from . import devices, private, stream_watch
+from . import devices, guard, private, stream_watch
 from .cuda_clock import Capture
 from .rank import rank
+
+_DESTROYED_KEPT = 50
 
 
 class Group:
     def __init__(self, group: Any) -> None:
-        try:
+        members: list[int] = []
+        self.name = self.backend = ""
+        with ignoring(KeyError, ValueError, RuntimeError):  # made without torch.distributed's own functions
+            self.name, self.backend = str(group.group_name), str(torch.distributed.get_backend_config(group))
             members = torch.distributed.get_process_group_ranks(group)
-            self.backend = str(torch.distributed.get_backend_config(group))
-        except (KeyError, ValueError, RuntimeError):  # made without torch.distributed's own functions
-            members, self.backend = [], ""
-        self.name = str(group.group_name)
+        if type(group) is not torch.distributed.ProcessGroup:
+            guard.report(f"timing the collectives of {type(group).__name__}", "it is written in Python")
         self.members = members
         self.skew = 0  # gloo counts sends and receives, which only some ranks make
         self.side_seq = 0
@@ -47,7 +51,10 @@ class Group:
         _generations[identity] += 1  # names are used again after destroy_process_group()
         key = zlib.crc32(f"{identity}{_generations[identity]}".encode()) or 1
         facts = {"name": self.name, "ranks": ranges, "backend": self.backend, "timeout_s": self._timeout_s}
-        rank.facts["groups"] = [*rank.facts["groups"][-199:], {"key": key, **facts}]
+        alive = {each for group in _groups.values() for each in (group.key, group._side_key)}
+        recent = len(rank.facts["groups"]) - _DESTROYED_KEPT
+        kept = [each for at, each in enumerate(rank.facts["groups"]) if at >= recent or each["key"] in alive]
+        rank.facts["groups"] = [*kept, {"key": key, **facts}]
         rank.note_membership()
         return key
 

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import signal
 from collections.abc import Callable
 from typing import Any
 
+from ..wire import debug
+from ..wire.debug import dropped, ignoring
 from . import private
+from .patching import put_in_place
 
 RAISED = object()  # the result that `after` gets when the wrapped call raised
 
@@ -18,15 +20,19 @@ recoveries: list[Callable[[], None]] = []  # undo what a hook that failed may ha
 
 
 def report(feature: str, reason: object) -> None:
-    text = f"{feature} is off: {reason}"[:300]
-    if text not in problems:
+    note(f"{feature} is off: {reason}")
+
+
+def note(problem: str) -> None:
+    if (text := problem[:300]) not in problems:
+        debug.log(f"probe: {problem}")
         problems.append(text)
         _call_all(listeners)
 
 
 def _call_all(functions: list[Callable[[], None]]) -> None:
     for function in functions:
-        with contextlib.suppress(Exception):  # it may rest on the very thing that failed
+        with ignoring(Exception):  # it may rest on the very thing that failed
             function()
 
 
@@ -55,6 +61,7 @@ class Guard:
 
     def fail(self, error: Exception) -> None:
         raise_if_theirs(error)
+        debug.dropped(f"probe: {self.feature} failed")
         self.on = False
         _call_all(recoveries)
         report(self.feature, repr(error))
@@ -87,6 +94,7 @@ def wrap(
     try:
         original = getattr(*private.resolve(target))
     except (AttributeError, KeyError):
+        dropped()
         guard.on = False
         report(guard.feature, f"this torch has no {target.path}")
         return
@@ -113,11 +121,6 @@ def wrap(
                 guard.fail(error)
 
     put_in_place(target, ddptop_hook, original)
-
-
-def put_in_place(target: private.Target, hook: Callable[..., Any], original: Callable[..., Any]) -> None:
-    private.hide_from_dynamo(hook.__code__, and_callees=False)
-    setattr(*private.resolve(target), functools.update_wrapper(hook, original))
 
 
 class Passing:

@@ -58,4 +58,7 @@ def _install() -> None:
 
         install()
     except Exception as error:  # noqa: BLE001 - `import torch` must succeed whatever became of the probe
+        from ..wire import debug
+
+        debug.dropped("the probe could not load")
         print(f"ddptop: the probe could not load, and the job goes on without it: {error!r}", file=sys.stderr)

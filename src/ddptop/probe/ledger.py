@@ -76,6 +76,13 @@ class Ledger:
         if self.started:
             self._append(self._record)
 
+    def leave_out(self) -> None:
+        """The time since the last change of phase was the probe's own, and goes into no part of the job's."""
+        if self.clock is None and self.started:
+            now_ns = monotonic_ns()
+            self._slot[ring.BEGAN_NS] += now_ns - self.through_ns
+            self._slot[SINCE_NS] = self.through_ns = now_ns
+
     def set_source(self, loader: int, worker: int) -> None:
         """Where the next batch is to come from."""
         self._slot[LOADER], self._slot[WORKER_ID] = loader, worker

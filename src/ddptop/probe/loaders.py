@@ -14,10 +14,11 @@ import torch
 
 from ..wire import ring
 from ..wire.codes import COMPUTE_PHASES, DATA, EPOCH_START, HOST
+from ..wire.debug import dropped
 from . import private, window
 from .aide import frames_of
 from .batches import fingerprint, first_tensor_size
-from .guard import RAISED, guarded, wrap
+from .guard import RAISED, guarded, note, wrap
 from .imports import after_import
 from .private import Target
 from .rank import rank
@@ -25,8 +26,9 @@ from .rank import rank
 Args = tuple[Any, ...]
 
 _FEATURE = "timing the DataLoader"
-_MAX_LOADERS = 24
+_MAX_LOADERS = 128
 _PASSES_KEPT = 3
+_OTHERS = object()
 _KILLED = re.compile(r"\(pid (\d+)\) is killed by signal: ([^.]+)")
 
 
@@ -52,11 +54,11 @@ class _Entry:
         self.origin: weakref.ref[_Origin] | None = None
         self.iterator: weakref.ref[Any] | None = None
         self.announced: Callable[[], Any] = lambda: None  # gives the iterator whose workers the collector knows of
-        self.has_workers = facts["num_workers"] > 0
+        self.has_workers = facts["num_workers"] != 0
         self.current: dict[str, Any] | None = None  # the pass being fingerprinted
         self.backwards_before = 0
         self.pids: list[int] = []  # of its workers
-        self.hashes_wanted = min(max(4, 2 * facts["num_workers"]), 32)
+        self.hashes_wanted = min(max(4, 2 * (facts["num_workers"] or 0)), 32)
 
 
 _origins: dict[int, _Origin] = {}
@@ -113,11 +115,13 @@ def _entry_of(iterator: Any) -> _Entry:
     entry: _Entry | None = origin.entry
     if entry is None or entry not in _entries:
         facts = {**private.describe_iterator(iterator), **origin.settings}
-        key = (origin.stack, facts)
+        key: object = (origin.stack, facts)
         same = [entry for entry in _entries if entry.key == key]
         entry = next((entry for entry in same if not entry.origin or entry.origin() is None), None)
         if entry is None and len(_entries) >= _MAX_LOADERS:
-            entry = (same or _entries)[-1]
+            note(f"the loaders after the first {_MAX_LOADERS} are counted as one, with no line")
+            key, facts, origin.stack = _OTHERS, {"dataset": "other loaders", "num_workers": None}, []
+            entry = same[-1] if same else next((entry for entry in _entries if entry.key is _OTHERS), None)
         if entry is None:
             entry = _Entry(len(_entries), key, {**facts, "stack": origin.stack})
             _entries.append(entry)
@@ -167,12 +171,14 @@ def _enter_next(args: Args, kwargs: object) -> tuple[int, _Entry, int] | None:
     entry, position = _reading[0], private.batches_yielded(iterator)
     if not position or entry is None or entry.announced() is not iterator:
         entry = _reading[0] = _entry_of(iterator)
+        rank.switch(phase)
         rank.set_source(entry.id, -1)
         if not position:
             _begin_pass(entry, iterator)
         if not position or entry.announced() is not iterator:  # a resumed iterator begins in the middle
             entry.announced = weakref.ref(iterator)
             _post_queues()
+        rank.leave_out()
     if entry.has_workers:
         rank.set_source(entry.id, private.owing_worker(iterator.__dict__))
     rank.switch(DATA if position else EPOCH_START)
@@ -198,13 +204,14 @@ def _leave_next(token: tuple[int, _Entry, int], batch: object) -> None:
         entry.current["hashes"].append(fingerprint(batch))
         if len(entry.current["hashes"]) >= entry.hashes_wanted:
             _end_fingerprints(entry)
+        rank.leave_out()
 
 
 def _begin_pass(entry: _Entry, iterator: Any) -> None:
     entry.facts["epochs"] += 1
     entry.facts["last_length"] = None
     entry.current = None
-    if len(entry.facts["passes"]) < _PASSES_KEPT:
+    if len(entry.facts["passes"]) < _PASSES_KEPT and entry.key is not _OTHERS:
         sampler, standard = private.sampler_of(iterator), torch.utils.data.DistributedSampler
         shuffles = getattr(type(sampler), "__iter__", None) is standard.__iter__ and sampler.shuffle
         # The order follows from this sum alone.
@@ -231,12 +238,14 @@ def _post_queues() -> None:
         try:
             workers = private.worker_queues(state)
         except (OSError, IndexError):  # it is shutting down or starting up
+            dropped()
             continue
         if workers:
             entry.pids = [row[1] for row in workers]
             loaders[entry.id] = {"workers": workers, "next": private.owing_worker(state)}
-    if rank.ring is not None:
-        rank.ring.post(ring.QUEUES, {"loaders": loaders, "allocator_mb": getattr(rank.clock, "allocator_mb", [])})
+    queues = {"loaders": loaders, "allocator_mb": getattr(rank.clock, "allocator_mb", [])}
+    if rank.ring is not None and not rank.ring.post(ring.QUEUES, queues):
+        note("new workers are not listed, as there are too many")
 
 
 def _workers_checked(token: bool, result: object) -> None:

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 
 from . import private
-from .guard import RAISED, Guard, put_in_place, wrap
+from .guard import RAISED, Guard, wrap
+from .patching import at_last_line_of, put_in_place
 from .rank import rank
 
 _TARGET = private.Target("torch.nn", "Module.__call__")
@@ -44,4 +45,5 @@ def wrap_modules(
                         guard.fail(error)
         return (self._compiled_call_impl or self._call_impl)(*args, **kwargs)
 
+    ddptop_hook.__code__ = at_last_line_of(original.__code__, ddptop_hook.__code__)
     put_in_place(_TARGET, ddptop_hook, original)

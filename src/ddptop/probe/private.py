@@ -5,7 +5,6 @@ A name that is missing raises where it is used, and the guard turns off that one
 
 from __future__ import annotations
 
-import contextlib
 import json
 import os
 import sys
@@ -16,6 +15,8 @@ from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 import torch
+
+from ..wire.debug import ignoring
 
 
 class Target(NamedTuple):
@@ -149,7 +150,7 @@ def collective_counter(group: Any) -> Callable[[Any], Callable[[], int]] | None:
     devices = sorted(group._device_types, key=lambda device: device.type == "cpu")[:1]
     candidates: list[Callable[[Any], Callable[[], int]]] = [own, lambda each: own(each._get_backend(devices[0]))]
     for counter in candidates[: 1 + len(devices)]:
-        with contextlib.suppress(RuntimeError):
+        with ignoring(RuntimeError):
             counter(group)()
             return counter
     return None
@@ -181,7 +182,7 @@ def unfinished_collectives(backend: str) -> list[dict[str, Any]]:
     own = getattr(c10d, "_dump_nccl_trace_json", None) if nccl else generic
     dumps = [own(True, True)] if own else []  # with collectives, and active ones only
     if nccl and generic:
-        with contextlib.suppress(TypeError):  # from 2.15 on, "nccl" is a new backend, which the generic one records
+        with ignoring(TypeError):  # from 2.15 on, "nccl" is a new backend, which the generic one records
             dumps += [generic(True, True, backend=name) for name in ("nccl", "nccl2")]
     return [entry for dump in dumps for entry in _unfinished(json.loads(dump), nccl)]
 

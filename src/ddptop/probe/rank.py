@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import errno
 import os
 import sys
@@ -14,6 +13,7 @@ import torch
 
 from ..wire import ring
 from ..wire.codes import BACKWARD, HOST
+from ..wire.debug import ignoring
 from ..wire.runtime import JOB_VARIABLE
 from . import aide, guard, private
 from .ledger import Ledger
@@ -94,8 +94,11 @@ class Rank(Ledger):
     def publish(self) -> None:
         if self.ring is not None:
             self.facts.update(clock=self.clock.name if self.clock else "host", threads=torch.get_num_threads())
-            if not self.ring.post(ring.FACTS, self.facts):
-                guard.report("describing new loaders and groups", "there are too many")
+            facts = self.facts
+            while not self.ring.post(ring.FACTS, facts) and (facts["loaders"] or facts["groups"]):
+                longest = max(("loaders", "groups"), key=lambda name: len(str(facts[name])))
+                guard.note(f"some {longest} are not described, as there are too many")
+                facts = {**facts, longest: facts[longest][: len(facts[longest]) * 3 // 4]}
 
 
 def open_ring(layout: ring.Layout) -> ring.RingWriter | None:
@@ -106,7 +109,7 @@ def open_ring(layout: ring.Layout) -> ring.RingWriter | None:
         return ring.RingWriter(folder, layout)
     except OSError as error:
         reason = errno.errorcode.get(error.errno or 0, "error")
-        with contextlib.suppress(OSError):  # an empty file fits even where a ring does not
+        with ignoring(OSError):  # an empty file fits even where a ring does not
             os.close(os.open(os.path.join(folder, f"{reason}.failed"), os.O_CREAT | os.O_WRONLY, 0o600))
         return None
 

@@ -20,6 +20,7 @@ import torch
 
 from ..wire import ring
 from ..wire.codes import BACKWARD, COMPUTE_PHASES, DATA_PHASES, HOST
+from ..wire.debug import dropped
 from . import aide, guard
 from .cuda_clock import CLOSE_LOOK_NS, Capture, CudaClock, Position, reading
 from .rank import rank
@@ -75,6 +76,7 @@ def _join_stream(clock: CudaClock) -> bool:
     try:
         return not torch.cuda.is_current_stream_capturing()
     except RuntimeError:  # the default stream is out of use while a stream that syncs with it is captured
+        dropped()
         return False
 
 

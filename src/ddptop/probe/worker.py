@@ -6,7 +6,6 @@ whether or not the probe got there.
 
 from __future__ import annotations
 
-import contextlib
 import os
 from threading import get_ident
 from time import monotonic_ns, thread_time_ns
@@ -16,6 +15,7 @@ import torch
 
 from ..wire import ring
 from ..wire.codes import DONE, FETCHING, IDLE, STARTING, UNKNOWN
+from ..wire.debug import dropped, ignoring
 from ..wire.runtime import ASK_SUFFIX, JOB_VARIABLE
 from . import aide, guard, private
 from .guard import RAISED, guarded, wrap
@@ -40,6 +40,7 @@ class _Worker:
         try:
             self._schedstat: int | None = os.open("/proc/thread-self/schedstat", os.O_RDONLY)
         except OSError:
+            dropped()
             self._schedstat = None
         writer.show(monotonic_ns(), STARTING)
         aide.start(writer, {}, lambda: self.thread)
@@ -95,7 +96,7 @@ def _retire(worker: _Worker, result: object) -> None:
     worker.ring.show(monotonic_ns(), DONE)
     # Its own job, so that files do not pile up while no collector runs.
     for suffix in (ring.WORKER.suffix, ASK_SUFFIX):
-        with contextlib.suppress(OSError):
+        with ignoring(OSError):
             os.unlink(os.path.join(os.environ[JOB_VARIABLE], f"{os.getpid()}{suffix}"))
 
 

@@ -7,3 +7,7 @@ class UserError(Exception):
     def __init__(self, message: str, exit_code: int = 2) -> None:
         super().__init__(message)
         self.exit_code = exit_code
+
+
+class Ambiguous(UserError):
+    """A name stands for several jobs."""

@@ -59,7 +59,7 @@ RANK = Layout(
     struct.Struct(f"={LAST_STAMP + 1}q"),
     struct.Struct(f"={LAST_STAMP - STEPS}q"),
     capacity=4096,
-    boards=(65536, 65536, 32768, 8192),
+    boards=(65536, 262144, 65536, 8192),
 )
 WORKER = Layout(
     ".worker",
@@ -68,7 +68,7 @@ WORKER = Layout(
     # wall_ns, cpu_ns, delay_ns, count of indices, indices, number
     struct.Struct(f"<qqqh{MAX_INDICES}qQ"),
     capacity=96,
-    boards=(16384,),
+    boards=(32768,),
 )
 
 

@@ -7,6 +7,7 @@ import os
 import stat
 from collections.abc import Iterator
 
+from .debug import dropped
 from .errors import UserError
 
 JOB_VARIABLE = "DDPTOP_JOB_DIR"  # tells the probe where its rings go
@@ -35,6 +36,7 @@ def is_private(folder: str) -> bool:
     try:
         info = os.lstat(folder)
     except OSError:
+        dropped()
         return False
     return stat.S_ISDIR(info.st_mode) and info.st_uid == os.getuid() and not info.st_mode & 0o022
 
@@ -71,6 +73,7 @@ def _free_bytes(folder: str) -> int:
     try:
         info = os.statvfs(folder)
     except OSError:
+        dropped()
         return 0
     return info.f_bavail * info.f_frsize if info.f_blocks else _AMPLE_BYTES  # a tmpfs with no limit has no blocks
 

@@ -1,0 +1,58 @@
+"""What the probe reads from a batch."""
+
+import warnings
+from collections import UserDict
+
+import numpy as np
+import pytest
+import torch
+
+from ddptop.probe import batches
+
+
+class Hostile(list):
+    def __iter__(self):
+        raise AssertionError("the job's own code ran")
+
+
+def shrunk():
+    tensor = torch.ones(1 << 24)
+    tensor.untyped_storage().resize_(8)
+    return tensor
+
+
+def quantised():
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return torch.quantize_per_tensor(torch.ones(1 << 22), 1, 0, torch.quint4x2)
+
+
+@pytest.mark.parametrize(
+    "make", [shrunk, quantised, lambda: torch.ones(4, device="meta"), lambda: [0] * 10**6, lambda: 1 << 10**6, object]
+)
+def test_what_cannot_be_read_safely_and_quickly_has_no_fingerprint(make):
+    assert batches.fingerprint([make()]) is None
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda fill: bytes([fill]) * (64 << 20),
+        lambda fill: chr(0xDC80 + fill) * (16 << 20),
+        lambda fill: [torch.full((1 << 16,), fill)] * 2000,
+        lambda fill: UserDict(ids=np.full(1 << 22, fill)),
+        lambda fill: Hostile([fill]),
+    ],
+    ids=["bytes", "text", "many tensors", "an array", "a subclass"],
+)
+def test_any_batch_is_told_from_another_by_a_bounded_part_of_it(monkeypatch, make):
+    sizes, content = [], batches._content
+
+    def counted(leaf):
+        label, size, read = content(leaf)
+        return label, size, lambda at, size: (sizes.append(size), read(at, size))[1]
+
+    assert batches.fingerprint(make(1)) == batches.fingerprint(make(1)) != batches.fingerprint(make(2))
+    monkeypatch.setattr(batches, "_content", counted)
+    assert batches.fingerprint(make(1)) is not None
+    assert sum(sizes) < 2 << 20
