@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import shutil
 
 import pytest
 from made_traces import host, step, write
@@ -97,6 +98,30 @@ def test_a_damaged_trace_in_a_folder_is_not_clutter(trace, tmp_path):
     (tmp_path / "rank1.json").write_bytes(trace.read_bytes()[:300])
     with pytest.raises(UserError, match=r"rank1\.json: the trace is cut short"):
         read_traces([tmp_path])
+
+
+def test_half_written_files_beside_the_traces_are_passed_over_with_the_reason(trace, tmp_path):
+    (tmp_path / "config.json").touch()
+    (tmp_path / "train.log.gz").write_bytes(gzip.compress(bytes(range(32, 127)) * 99)[:-30])
+    (tmp_path / "rank1.json.zst").write_bytes(b"\x28\xb5\x2f\xfd" + bytes(9))
+    said = read_traces([tmp_path])[0].notices["trace-clutter"]
+    assert all(each in said for each in ("config.json (empty)", "train.log.gz (cut short)", "with zstd -d"))
+
+
+@pytest.mark.parametrize(
+    ("kind", "tool"), [("zip", "unzip"), ("tar", "tar -xf"), ("xztar", "xz -d"), ("bztar", "bzip2 -d")]
+)
+def test_an_archive_is_named_as_what_it_is(trace, tmp_path_factory, kind, tool):
+    archive = shutil.make_archive(tmp_path_factory.mktemp("packed") / "traces", kind, trace.parent)
+    with pytest.raises(UserError, match=f"unpack it first, with {tool}"):
+        read_profile(archive)
+
+
+def test_a_hundred_million_empty_events_are_refused_at_the_first_few(tmp_path):
+    member = gzip.compress(b"{}," * 1_000_000)
+    (tmp_path / "trace.json.gz").write_bytes(gzip.compress(b'{"traceEvents":[') + member * 3 + b"not even gzip")
+    with pytest.raises(UserError, match="over a million events with under 32 bytes each"):
+        read_profile(tmp_path / "trace.json.gz")
 
 
 def test_a_folder_without_traces(tmp_path):

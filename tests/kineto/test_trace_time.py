@@ -3,7 +3,8 @@
 from dataclasses import replace
 
 import pytest
-from made_traces import all_reduce, blocked_us, host, kernel, note, phase_totals, spans_of, step, write
+from harness import warnings_of
+from made_traces import EPOCH_US, all_reduce, blocked_us, host, kernel, note, phase_totals, spans_of, step, write
 
 from ddptop.kineto.reader import read_profile
 from ddptop.kineto.ticks import read_traces
@@ -168,3 +169,27 @@ def test_the_view_does_not_grow_with_the_ranks(tmp_path):
     profile = read_profile(write(tmp_path / "t.json", step(1, 0)))
     many = [replace(profile, rank=rank) for rank in range(4096)]
     assert len(kernel_lines(many, 7, 80)) == len(kernel_lines(many[:8], 7, 80))
+
+
+@pytest.mark.parametrize("stray", [{"ts": 0}, {"ts": 2 * EPOCH_US}, {"dur": 1e15}], ids=["zero", "far", "endless"])
+@pytest.mark.parametrize("count", [1, 30])
+def test_kernels_with_impossible_times_are_left_out(tmp_path, stray, count):
+    sound = [event for number in range(400) for event in step(number, 1000 * number)]
+    expected = phase_totals(read_traces([write(tmp_path / "sound.json", sound)]), 0)
+    ticks = read_traces([write(tmp_path / "stray.json", [*sound, *[{**kernel("gemm", 0, 5)[1], **stray}] * count])])
+    assert phase_totals(ticks, 0) == expected
+    assert f"({count} in all)" in ticks[0].notices["trace-times"]
+
+
+def test_a_trace_without_steps_has_no_pause_outside_them(sandbox):
+    events = [*kernel("gemm", 0, 500), *kernel("gemm", 13_500, 500)]
+    assert warnings_of(sandbox.report(write(sandbox.folder / "trace.json", events))) == []
+
+
+@pytest.mark.parametrize(
+    "name", ["void dpsk::ep::internode::dispatch_ll<true>(int)", "void deep_ep::intranode::combine<8>()"]
+)
+def test_deepeps_kernels_are_communication(tmp_path, name):
+    profile = read_profile(write(tmp_path / "trace.json", [*kernel("gemm", 0, 100), *kernel(name, 100, 300)]))
+    assert (profile.pooled.compute_us, profile.pooled.exposed_comm_us) == (100, 300)
+    assert [each.op for each in profile.collectives] == ["all_to_all"]

@@ -117,6 +117,8 @@ def _group_name(name: object) -> str:
 
 
 def _op(name: str) -> str:
+    if "dpsk::ep::" in name or "deep_ep::" in name:  # DeepEP dispatches to the experts, and combines
+        return "all_to_all"
     letters = name.lower().replace("_", "").replace("crossdevicereduce", "allreduce")
     return next((op for op in _OPS if op.replace("_", "") in letters), "")
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -26,12 +27,13 @@ _KINDS = {
 _ANNOTATION = r"^(ProfilerStep#|enumerate\(Data|Optimizer\.|nccl:|gloo:|## |(Distributed)?DataParallel\.forward)"
 # NCCL and RCCL, then the collectives that torch's symmetric memory and inference engines bring along.
 _COMMUNICATION = (
-    r"^(void )?[nr]ccl\w*Kernel|^(void )?msccl|cross_device_reduce_|(?i:multimem_all_|"
+    r"^(void )?[nr]ccl\w*Kernel|^(void )?msccl|cross_device_reduce_|dpsk::ep::|deep_ep::|(?i:multimem_all_|"
     r"(one|two)_?shot_?all_?reduce|all_?reduce_fusion_kernel)"
 )
 _COLLECTIVE_CALL = r"^(record_param_comms$|nccl:|gloo:)"
 _LATEST_US = 1e17  # further from 1970 than any clock, in either direction
 _MAX_RANKS = 1 << 20
+_AFTER_ZERO_US, _APART_US, _LONGEST_US = 1e6, 3600e6, 86400e6
 
 
 @dataclass
@@ -71,6 +73,7 @@ class Trace:
     distributed: Distributed
     device_names: dict[int, str]
     process: str  # tells apart the writers of files that state no rank
+    misplaced: int  # events that were left out for their times
 
 
 def load(path: Path) -> Trace:
@@ -95,12 +98,30 @@ def load(path: Path) -> Trace:
     if max(distributed.rank or 0, distributed.world_size or 0) > _MAX_RANKS:
         raise BadTrace(path, f"its rank or world size is over {_MAX_RANKS:,}. Export the trace again.")
     document.events.clear()
+    count, kept = len(kept), _in_place(kept)
     return Trace(
         _columns(kept, min(max((document.base_ns or 0) // 1000, 0), int(_LATEST_US))),
         distributed,
         {gpu.id: printable(gpu.name or "")[:60] for gpu in document.devices or [] if gpu.id is not None},
         next((str(event.pid) for event in kept if _KINDS[event.cat or ""] not in GPU_KINDS), ""),
+        count - len(kept),
     )
+
+
+def _in_place(events: list[Event]) -> list[Event]:
+    """Less those whose time cannot be right. CUPTI leaves 0 in a record that it could not finish."""
+    if not events:
+        return events
+    starts = np.array([event.ts for event in events], np.float64)
+    ordered = np.sort(starts)
+    gaps = np.diff(ordered) > np.where(ordered[:-1] == 0, _AFTER_ZERO_US, _APART_US)
+    cluster = np.searchsorted(ordered[1:][gaps], starts, "right")
+    sizes = np.bincount(cluster)
+    sound = (sizes[cluster] > max(1, sizes.max() // 100)) | (sizes[cluster] == sizes.max())
+    if (gaps & (ordered[:-1] == 0)).any():  # however many there are
+        sound = np.where(starts == 0, False, sound | (sizes[cluster] == sizes[cluster[starts != 0]].max()))
+    sound &= np.array([event.dur for event in events], np.float64) < _LONGEST_US
+    return events if sound.all() else list(itertools.compress(events, sound.tolist()))
 
 
 def _columns(kept: list[Event], base_us: int) -> Events:

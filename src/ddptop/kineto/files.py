@@ -9,6 +9,7 @@ import os
 import zlib
 from pathlib import Path
 
+from ..wire.debug import dropped
 from ..wire.errors import UserError
 from ..wire.text import printable
 
@@ -17,6 +18,16 @@ DEFAULT_LIMIT_MB = 1024
 CUT_SHORT = "the trace is cut short. Copy it again, or wait until the profiler has finished writing it."
 _CHUNK_BYTES = 4 << 20
 _MARKERS = ('"traceEvents"', '"schemaVersion"', '"ph"')
+_DENSE_FROM, _LEAST_EVENT_BYTES = 1_000_000, 32  # real events take over 100 bytes, and hold two objects
+_PACKINGS = (
+    (0, b"PK", "a zip archive: unpack it first, with unzip"),
+    (257, b"ustar", "a tar archive: unpack it first, with tar -xf"),
+    (0, b"\x28\xb5\x2f\xfd", "compressed with zstd: unpack it first, with zstd -d"),
+    (0, b"\xfd7zXZ", "compressed with xz: unpack it first, with xz -d"),
+    (0, b"BZh", "compressed with bzip2: unpack it first, with bzip2 -d"),
+    (0, b"\x04\x22\x4d\x18", "compressed with lz4: unpack it first, with lz4 -d"),
+    (0, b"7z\xbc\xaf", "a 7z archive: unpack it first, with 7z x"),
+)
 _ENCODINGS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
     (codecs.BOM_UTF32_BE, "utf-32"),
@@ -27,18 +38,21 @@ _ENCODINGS = (
 
 
 class BadTrace(UserError):
-    def __init__(self, path: Path, problem: str) -> None:
+    def __init__(self, path: Path, problem: str, hint: str = "") -> None:
+        """`hint` is for a file in a folder, if it may hold a trace all the same."""
         super().__init__(f"{printable(str(path))}: {problem}")
+        self.hint = hint
 
 
 class NotATrace(BadTrace):
     """Some other kind of file, which a folder of traces may well hold."""
 
-    def __init__(self, path: Path, reason: str) -> None:
+    def __init__(self, path: Path, reason: str, hint: str = "") -> None:
         super().__init__(
             path,
             f"not a torch.profiler trace ({reason}). Give a file written by export_chrome_trace or "
             "tensorboard_trace_handler, plain or gzip, or a folder of them.",
+            hint,
         )
 
 
@@ -46,7 +60,7 @@ def files_in(folder: Path) -> list[Path]:
     """The folder's files, and those of its subfolders if it holds no trace itself."""
     entries = _entries(folder)
     files = [entry for entry in entries if entry.is_file()]
-    if not any(map(_begins_like_trace, files)):
+    if not any(map(begins_like_trace, files)):
         files += [file for entry in entries if entry.is_dir() for file in _entries(entry) if file.is_file()]
     return files
 
@@ -54,7 +68,7 @@ def files_in(folder: Path) -> list[Path]:
 def read_json(path: Path) -> bytes | bytearray:
     """The file's text as UTF-8. Other kinds of file are turned away after their first chunk."""
     limit_mb = _limit_mb()
-    data = bytearray()
+    data, objects = bytearray(), 0
     try:
         with open(path, "rb") as raw:
             stream = _unpacked(raw)
@@ -62,6 +76,13 @@ def read_json(path: Path) -> bytes | bytearray:
                 if not data:
                     _check_beginning(path, chunk)
                 data += chunk
+                objects += chunk.count(b"{")
+                if objects > _DENSE_FROM + len(data) // _LEAST_EVENT_BYTES:
+                    raise BadTrace(
+                        path,
+                        f"the trace holds over a million events with under {_LEAST_EVENT_BYTES} bytes each, which is "
+                        "the limit. The profiler writes none so empty: export the trace again.",
+                    )
                 if len(data) > limit_mb << 20:
                     raise BadTrace(
                         path,
@@ -69,11 +90,13 @@ def read_json(path: Path) -> bytes | bytearray:
                         f"steps, or raise {LIMIT_VARIABLE} if there is memory for three times the size.",
                     )
     except EOFError:
-        raise BadTrace(path, CUT_SHORT) from None
+        raise BadTrace(path, CUT_SHORT, "cut short") from None
     except (gzip.BadGzipFile, zlib.error) as error:
         raise BadTrace(path, f"the gzip data is damaged ({error}). Copy the file again.") from None
     except OSError as error:
-        raise BadTrace(path, f"cannot be read ({error.strerror}). Check the path and its permissions.") from None
+        raise BadTrace(
+            path, f"cannot be read ({error.strerror}). Check the path and its permissions.", str(error.strerror)
+        ) from None
     if not data:
         raise _empty(path)
     encoding = _marked_encoding(data)
@@ -95,11 +118,12 @@ def _unpacked(raw: io.BufferedReader) -> io.BufferedIOBase:
     return gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
 
 
-def _begins_like_trace(path: Path) -> bool:
+def begins_like_trace(path: Path) -> bool:
     try:
         with open(path, "rb") as raw:
-            _check_beginning(path, _unpacked(raw).read(1 << 16))
+            _check_beginning(path, _unpacked(raw).read1(1 << 16))
     except (BadTrace, OSError, EOFError, zlib.error):
+        dropped()
         return False
     return True
 
@@ -108,8 +132,9 @@ def _check_beginning(path: Path, head: bytes) -> None:
     text = head.decode(_marked_encoding(head) or "utf-8", "replace").lstrip()
     if not text:
         raise _empty(path)
-    if head.startswith(b"PK") or head[257:262] == b"ustar":
-        raise NotATrace(path, "it is an archive: unpack it first")
+    for offset, magic, packing in _PACKINGS:
+        if head.startswith(magic, offset):
+            raise NotATrace(path, f"it is {packing}", packing)
     if text[0] not in "{[":
         raise NotATrace(path, "it is not JSON")
     if not any(marker in text for marker in _MARKERS):
@@ -119,7 +144,7 @@ def _check_beginning(path: Path, head: bytes) -> None:
 def _empty(path: Path) -> BadTrace:
     if not path.name.lower().endswith((".json", ".gz")):
         return NotATrace(path, "it is empty")
-    return BadTrace(path, "the file is empty. The job may have ended before writing it: profile again.")
+    return BadTrace(path, "the file is empty. The job may have ended before writing it: profile again.", "empty")
 
 
 def _marked_encoding(head: bytes | bytearray) -> str | None:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import itertools
+import os
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from ..wire.errors import UserError
 from ..wire.text import printable
-from .files import NotATrace, files_in
+from .files import BadTrace, NotATrace, begins_like_trace, files_in
 from .reader import rank_in_name
 from .windows import TraceFile, Window, read_file
 
@@ -38,6 +39,11 @@ def read_set(paths: Sequence[Path], progress: Progress | None) -> TraceSet:
         sizes = ", ".join(f"{printable(str(file.path))} has {size}" for size, file in list(sized.items())[:3])
         raise UserError(f"these traces are of jobs with different world sizes: {sizes}. Give one job's files.")
     traces.world_size, traces.backend = next(iter(sized), None), files[0].backend
+    if misplaced := [file for file in files if file.misplaced]:
+        traces.notices["trace-times"] = (
+            f"Left out of {_some(file.path.name for file in misplaced)}: events whose times cannot be right "
+            f"({sum(file.misplaced for file in misplaced):,} in all)."
+        )
     repeated = []
     for number, owned in sorted(_by_rank(files, traces.notices).items()):
         rank = traces.ranks[number] = Rank(groups=owned[0].groups)
@@ -56,23 +62,23 @@ def read_set(paths: Sequence[Path], progress: Progress | None) -> TraceSet:
 
 
 def _read_files(paths: Sequence[Path], progress: Progress | None, notices: dict[str, str]) -> list[TraceFile]:
-    wanted: dict[Path, tuple[Path, bool]] = {}  # by real path: the path as given, and whether by name
+    wanted: dict[str, tuple[Path, bool]] = {}  # by real path: the path as given, and whether by name
     for path in paths:
         if path.is_dir():
             for found in files_in(path):
-                wanted.setdefault(found.resolve(), (found, False))
+                wanted.setdefault(os.path.realpath(found), (found, False))
         else:
-            wanted[path.resolve()] = (path, True)
+            wanted[os.path.realpath(path)] = (path, True)
     files, clutter = [], []
     for done, (path, by_name) in enumerate(wanted.values()):
         if progress:
             progress(done, len(wanted), printable(path.name))
         try:
             files.append(read_file(path))
-        except NotATrace:
-            if by_name:
+        except BadTrace as error:
+            if by_name or (not isinstance(error, NotATrace) and begins_like_trace(path)):
                 raise
-            clutter.append(path.name)
+            clutter.append(path.name + (f" ({error.hint})" if error.hint else ""))
     if not files:
         others = f", only {_some(clutter)}" if clutter else ""
         raise UserError(

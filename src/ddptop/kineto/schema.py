@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
+from ..wire.debug import dropped
 from .files import CUT_SHORT, BadTrace, NotATrace
 
 T = TypeVar("T")
@@ -102,6 +103,7 @@ def decode_args(raws: Iterable[msgspec.Raw], kind: type[T]) -> list[T]:
         try:
             decoded.append(decoder.decode(raw))
         except (msgspec.DecodeError, UnicodeDecodeError):
+            dropped()
             decoded.append(kind())
     return decoded
 

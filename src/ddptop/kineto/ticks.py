@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from operator import add
@@ -108,7 +109,7 @@ def _facts(traces: TraceSet, profile: Profile, groups: list[Group]) -> RankFacts
 
 
 def _job_id(paths: Sequence[Path]) -> str:
-    first = paths[0].resolve()
+    first = Path(os.path.realpath(paths[0]))
     if first.is_dir():
         name = first.name
     elif len(paths) > 1:

@@ -47,6 +47,7 @@ class TraceFile:
     process: str
     groups: dict[str, list[int]]
     windows: list[Window]
+    misplaced: int
 
 
 def read_file(path: Path) -> TraceFile:
@@ -56,7 +57,8 @@ def read_file(path: Path) -> TraceFile:
     for window in windows:
         window.profile.file, window.profile.world_size = printable(path.name), header.world_size
     backend = printable(header.backend or "")[:40]
-    return TraceFile(path, header.rank, header.world_size, backend, trace.process, group_members(header), windows)
+    groups = group_members(header)
+    return TraceFile(path, header.rank, header.world_size, backend, trace.process, groups, windows, trace.misplaced)
 
 
 def _split(events: Events) -> Iterator[Events]:
