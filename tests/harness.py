@@ -68,10 +68,21 @@ class Sandbox:
     def ddptop(self, *arguments, **options):
         return self.call([*DDPTOP, *arguments], **options)
 
-    def report(self, *targets):
+    def report(self, *targets, may_fail=False):
         done = self.ddptop("report", *targets, "--json")
         assert done.returncode == 0, done.stderr
-        return json.loads(done.stdout)
+        report = json.loads(done.stdout)
+        assert may_fail or not [each for each in report["notices"] if " failed in " in each], report["notices"]
+        return report
+
+    def listed(self):
+        """What `ls` gives of this sandbox's jobs. Anyone's may be running beside them."""
+        ours = {process.pid for process in self.processes()}
+        return [
+            job
+            for job in json.loads(self.ddptop("ls", "--json").stdout)
+            if job["pid"] in ours or job["source"] == "probe"
+        ]
 
     def record(self, command, name="job", exit_code=0, **options):
         """Run a job to its end under ddptop, and give the report of its recording."""

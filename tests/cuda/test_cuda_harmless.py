@@ -58,3 +58,15 @@ def test_a_job_that_never_sets_its_device_gains_no_context_on_the_first(sandbox)
     report = sandbox.report_when(lambda report: "checked" in sandbox.read("job.out"), sandbox.recording())
     assert sandbox.read("job.out") == "checked: contexts on [1]\n"
     assert_probe_held(report)
+
+
+@pytest.mark.gpu(stand_in=True)
+def test_a_host_that_gets_too_far_ahead_is_told_of(sandbox):
+    script = (
+        "import torch\n"
+        "model, inputs = torch.nn.Linear(1, 1).cuda(), torch.ones(1).cuda()\n"
+        "model(inputs), torch.cuda._sleep(8 * 10**9)\n"
+        "for _ in range(2500): model(inputs)\n"
+    )
+    report = sandbox.record(python("-c", script), env={"VGPU_QUEUE_DEPTH": "100000"})
+    assert any("4,096 marks ahead" in notice for notice in report["notices"])

@@ -79,7 +79,7 @@ def test_attach_on_one_node_merges_the_folder_and_gets_the_far_line(job):
     live.close()
     assert line.line == line_of(JOB, "slow")
     assert_blames_the_far_rank(job.near.report(job.here.id))
-    assert "Rank 1 comes late" in job.far.ddptop("attach", "--once").stdout
+    assert "Rank 1 comes late" in job.far.ddptop("attach", job.far.listed()[0]["id"], "--once").stdout
 
 
 def test_a_node_alone_blames_nobody_and_says_who_is_unseen(job):

@@ -77,7 +77,7 @@ def test_kill_9_of_everything_keeps_all_but_the_last_moment(sandbox):
     assert later["job"]["updated_at"] >= seen["job"]["updated_at"]
     assert later["ranks"][0]["steps"] >= seen["ranks"][0]["steps"]
     assert (later["job"]["state"], later["job"]["exit_code"]) == ("unknown", None)
-    assert sandbox.ddptop("ls", "--json").stdout.strip() == "[]" and list(sandbox.runtime.iterdir()) == []
+    assert sandbox.listed() == [] and list(sandbox.runtime.iterdir()) == []
 
 
 def test_an_elastic_restart_is_a_new_attempt(sandbox):

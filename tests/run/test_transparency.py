@@ -92,3 +92,25 @@ def test_a_finished_job_gets_a_closing_report_on_stderr_alone(sandbox):
     assert "job: finished, 2 ranks on 1 node, 21 steps" in sandbox.last.stderr
     assert [rank["steps"] for rank in report["ranks"]] == [21, 21]
     assert_nothing_is_left(sandbox)
+
+
+@pytest.mark.parametrize("ignored", [False, True], ids=["caught", "ignored by the parent"])
+def test_rarer_signals_reach_the_job_too(sandbox, ignored):
+    numbers = [signal.SIGXCPU, signal.SIGURG, signal.SIGRTMIN + 3, signal.SIGWINCH, signal.SIGPWR, signal.SIGVTALRM]
+    script = COUNT_SIGNALS.replace("(signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)", str(list(map(int, numbers))))
+    trap = f"trap '' {' '.join(str(int(each)) for each in numbers)}; " * ignored
+    run = sandbox.spawn(["sh", "-c", f'{trap}exec "$@"', "sh", *DDPTOP, "run", "--", sys.executable, "-c", script])
+    until(lambda: "ready" in sandbox.read("job.out") and "Watch it with" in sandbox.read("job.err"))
+    for number in numbers:
+        run.send_signal(number)
+        until(lambda number=number: f"got {int(number)}\n" in sandbox.read("job.out"), f"signal {number}")
+    (sandbox.folder / "finish").touch()
+    assert run.wait(PATIENCE_S) == 10 + len(numbers)
+
+
+def test_a_parent_that_ignores_sigchld_changes_nothing(sandbox):
+    script = "import signal, sys; print(signal.getsignal(signal.SIGCHLD).name); sys.exit(7)"
+    done = sandbox.ddptop(
+        "run", "--", sys.executable, "-c", script, preexec_fn=lambda: signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    )
+    assert (done.returncode, done.stdout, "Traceback" in done.stderr) == (7, "SIG_IGN\n", False)

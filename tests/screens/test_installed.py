@@ -1,6 +1,5 @@
 """The wheel, installed away from the checkout, in a real terminal."""
 
-import os
 import shlex
 import site
 import subprocess
@@ -11,6 +10,7 @@ from pathlib import Path
 import psutil
 import pytest
 from harness import JOBS, finding, until
+from tmux_terminal import Terminal
 
 CHECKOUT = Path(__file__).parents[2]
 
@@ -34,20 +34,6 @@ def installed(tmp_path_factory):
     pip = [programs / "python", "-m", "pip", "install", "--no-deps", "--no-index"]
     subprocess.run([*pip, *folder.glob("*.whl")], check=True, cwd=folder)
     return programs / "ddptop"
-
-
-class Terminal:
-    def __init__(self, sandbox, line):
-        self._sandbox = sandbox
-        self.tmux("new-session", "-d", "-x", 80, "-y", 24, "bash --norc --noprofile")
-        self.tmux("send-keys", line, "Enter")
-
-    def tmux(self, *words):
-        server = ["tmux", "-u", "-f", os.devnull, "-S", "tmux.sock"]
-        return self._sandbox.call([*server, *words], env={"LC_ALL": "C.UTF-8"}).stdout
-
-    def shows(self, *phrases):
-        return until(lambda: all(each in self.tmux("capture-pane", "-p", "-J") for each in phrases), phrases)
 
 
 def test_the_demo_in_a_terminal(installed, sandbox):

@@ -2,22 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
-import sys
-
 from ..findings.diagnose import Diagnosis
 from ..findings.finding import Finding
 from ..present.summary import one_line
+from .terminal import say
 
 _STEADY_US = 1_500_000  # a share of time must hold this long
 _FOR_A_LINE_US = 5_000_000  # and stack sampling gets this long to find its line
 _URGENT_NOTICES = {"cupti", "disk", "ring"}
-
-
-def say(text: str) -> None:
-    with contextlib.suppress(OSError, ValueError, AttributeError):  # the terminal or pipe may have closed
-        sys.stderr.write(f"ddptop: {text}\n")
-        sys.stderr.flush()
 
 
 class Announcer:

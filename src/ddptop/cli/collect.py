@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import contextlib
 import os
 import signal
 import time
@@ -11,6 +10,7 @@ import time
 from ..collect import jobs
 from ..collect.collector import Collector
 from ..timeline.keeper import Keeper
+from ..wire.debug import ignoring
 
 
 def run(options: argparse.Namespace) -> int:
@@ -32,7 +32,7 @@ def run(options: argparse.Namespace) -> int:
 def _take_lock(job: jobs.Job) -> bool:
     for _ in range(10):  # whoever checks for a collector holds the lock for an instant
         if (fd := job.lock()) is not None:
-            with contextlib.suppress(OSError):
+            with ignoring(OSError):
                 os.pwrite(fd, b"%10d" % os.getpid(), 0)
             return True
         time.sleep(0.02)

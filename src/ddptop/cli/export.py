@@ -14,12 +14,13 @@ from ..model.unroll import unroll
 from ..present.perfetto import write_perfetto
 from ..present.steps_csv import write_csv
 from ..timeline.cursor import Cursor
+from ..wire.debug import ignoring
 from ..wire.errors import UserError
 from .targets import open_archive
 
 
 def run(options: argparse.Namespace) -> int:
-    source, target = Path(options.path).resolve(), Path(options.output).resolve()
+    source, target = (Path(os.path.realpath(each)) for each in (options.path, options.output))
     if target.exists() and (target == source or source in target.parents):
         raise UserError(f"{options.output} is part of what is being exported. Choose another file with -o.")
     archive = open_archive([options.path], options.attempt)
@@ -55,5 +56,5 @@ def _opened(name: str) -> Iterator[TextIO]:
             os.replace(draft, name)
     finally:
         if not in_place:
-            with contextlib.suppress(OSError):
+            with ignoring(OSError):
                 os.unlink(draft)

@@ -10,6 +10,7 @@ import shutil
 import subprocess
 from collections.abc import Sequence
 
+from ..wire.debug import dropped
 from ..wire.errors import UserError
 
 SSH = "ssh -T -o BatchMode=yes -o ConnectTimeout=10 -o ServerAliveInterval=5 {host}"
@@ -69,13 +70,20 @@ def srun(job: str) -> str:
     return f"srun --overlap --jobid={job} {step} --nodelist={{host}}"
 
 
-def slurm_hosts(job: str | None) -> list[str]:
-    """Empty unless this is the id of a SLURM job of this user's that is running."""
-    if not (job and job.isascii() and job.isdecimal() and shutil.which("squeue")):
-        return []
-    command = ["squeue", "--me", "--noheader", f"--jobs={job}", "--states=RUNNING", "--format=%N"]
+def slurm_job(wanted: str | None) -> tuple[str, list[str]]:
+    """The plain id and the hosts of a running SLURM job of this user's, named as 4711 or 4711_3. Else no hosts."""
+    if not (wanted and re.fullmatch(r"[0-9]+(_[0-9]+)?", wanted) and shutil.which("squeue")):
+        return "", []
+    hosts = _squeue(wanted, "%N")
+    ids = _squeue(wanted, "%A") if hosts and "_" in wanted else []
+    return (ids or [wanted])[0], expand(",".join(hosts)) if hosts else []
+
+
+def _squeue(job: str, field: str) -> list[str]:
+    command = ["squeue", "--me", "--noheader", f"--jobs={job}", "--states=RUNNING", f"--format={field}"]
     try:
         done = subprocess.run(command, capture_output=True, text=True, timeout=_SQUEUE_S, check=False)
     except (OSError, subprocess.TimeoutExpired):
+        dropped()
         return []
-    return expand(",".join(done.stdout.split())) if done.stdout.strip() else []
+    return done.stdout.split()

@@ -13,12 +13,13 @@ from ..launch.discovery import bare_jobs
 from ..present import units
 from ..present.report import dumps
 from ..timeline.live import Live
+from ..wire.debug import dropped
 from ..wire.errors import UserError
 
 
 def run(options: argparse.Namespace) -> int:
     known = jobs.running()
-    rows = [_describe(job) for job in {job.id: job for job in reversed(known)}.values()][::-1]
+    rows = [_describe(parts[0]) for parts in jobs.grouped(known)]
     rows += [{**_row(job), "world_size": world_size} for job, world_size in bare_jobs(known)]
     if options.json:
         print(dumps(rows))
@@ -57,6 +58,7 @@ def _describe(job: jobs.Job) -> dict[str, Any]:
     try:
         live.connect(timeout_s=2, may_start=False)
     except UserError:
+        dropped()
         return row
     diagnosis = diagnose(live.snapshot())
     live.close()

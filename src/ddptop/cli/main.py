@@ -7,6 +7,7 @@ import importlib
 import io
 import os
 import re
+import signal
 import sys
 from typing import NoReturn
 
@@ -14,6 +15,7 @@ from .. import __version__
 from ..wire.errors import UserError
 
 _JOB_HELP = "an id or --job name, a prefix of one, a SLURM job id, a --rdzv-id, or a pid"
+_LAUNCHERS = ("run", "demo")
 _INTERNAL = {"collect": ("folder",), "digest": ("trace", "rank", "keep"), "relay": ("job",)}
 
 
@@ -21,21 +23,57 @@ def main() -> NoReturn:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="replace")
-    options = _parse(sys.argv[1:])
     try:
-        code = importlib.import_module(f".{options.command}", __package__).run(options)
-        sys.stdout.flush()
-    except UserError as error:
-        from ..wire.text import printable
-
-        print("ddptop:", "\n".join(map(printable, str(error).split("\n"))), file=sys.stderr)
-        code = error.exit_code
+        code = _run(_parse(sys.argv[1:]))
     except KeyboardInterrupt:
         code = 130
     except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python complains as it exits
+        _drop_output()
         code = 141
+    except Exception as error:  # noqa: BLE001 - the one handler for whatever a command cannot go on from
+        from ..wire.debug import dropped
+        from .failure import describe
+        from .terminal import say
+
+        dropped("the command failed")
+        say(describe(error))
+        try:
+            if sys.stdout is not None:
+                sys.stdout.flush()
+        except OSError:
+            _drop_output()
+        code = error.exit_code if isinstance(error, UserError) else 2
     sys.exit(code)
+
+
+def _run(options: argparse.Namespace) -> int:
+    _check_log()
+    if options.command not in _LAUNCHERS:  # whose job must get these as they are
+        if sys.stdout is None:
+            raise UserError("standard output is closed. To discard it, send it to /dev/null.")
+        if hasattr(signal, "SIGCHLD"):
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if it is ignored, every child seems to succeed
+    code: int = importlib.import_module(f".{options.command}", __package__).run(options)
+    sys.stdout.flush()
+    return code
+
+
+def _check_log() -> None:
+    """The collector and the job have other current folders, so they get its full path."""
+    if path := os.environ.get("DDPTOP_LOG"):
+        from ..wire import debug
+        from .terminal import say
+
+        try:
+            os.environ[debug.VARIABLE] = os.path.abspath(path)
+            os.close(debug.open_log(path))
+        except OSError as error:
+            say(f"{debug.VARIABLE}={path!r} cannot be written ({error.strerror}), so there is no debug log.")
+        debug.log(f"ddptop {__version__} on Python {sys.version.split()[0]}: {' '.join(sys.argv[1:2])}")
+
+
+def _drop_output() -> None:
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python complains as it exits
 
 
 def _parse(arguments: list[str]) -> argparse.Namespace:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import contextlib
 import os
 import selectors
 import socket
@@ -13,6 +12,7 @@ from ..collect import client, protocol
 from ..collect.protocol import Hello, Request, Update
 from ..launch import discovery
 from ..recording.codec import Damaged, unpack
+from ..wire.debug import dropped, ignoring
 from ..wire.errors import UserError
 
 _RESCAN_S = 3
@@ -54,7 +54,7 @@ class _Relay:
                 for frame in inbox.feed(data):
                     self._pass_on(frame) if node is None else _write(protocol.framed(frame))
             if self._hello is not None and self._collectors and time.monotonic() > rescan_at:
-                with contextlib.suppress(UserError):
+                with ignoring(UserError):
                     self._rescan()
                 rescan_at = time.monotonic() + _RESCAN_S
 
@@ -86,7 +86,7 @@ class _Relay:
         meant = unpack(frame, Request).node
         for node, connection in self._collectors.items():
             if meant in (None, node):
-                with contextlib.suppress(OSError):  # the next read reports it
+                with ignoring(OSError):  # the next read reports it
                     connection.sendall(protocol.framed(frame))
 
 
@@ -94,6 +94,7 @@ def _read(fd: int) -> bytes:
     try:
         return os.read(fd, 1 << 18)
     except OSError:
+        dropped()
         return b""
 
 

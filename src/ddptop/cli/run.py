@@ -3,24 +3,24 @@
 from __future__ import annotations
 
 import argparse
-import contextlib
 import os
 import shlex
 import signal
 import subprocess
-import sys
 import threading
 import time
-import traceback
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NoReturn
 
 from ..launch.signals import die_like
 from ..launch.start import Started, become, start
+from ..launch.terminal_use import TerminalUse
+from ..wire.debug import dropped, ignoring
 from ..wire.errors import UserError
 from ..wire.runtime import NoRuntimeFolder
 from ..wire.text import printable
-from .terminal import is_interactive
+from .failure import describe
+from .terminal import is_interactive, say
 
 if TYPE_CHECKING:
     from ..timeline.shared import Shared
@@ -38,21 +38,24 @@ def launch(command: list[str], options: argparse.Namespace) -> NoReturn:
     try:
         started = start(command, options.job, options.out, with_tui, options.max_size, options.profile_every)
     except NoRuntimeFolder as error:  # the node's fault, not the user's, and the job may have queued for days
-        print(f"ddptop: {printable(str(error))} The job runs without ddptop.", file=sys.stderr, flush=True)
+        say(f"{printable(str(error))} The job runs without ddptop.")
         become(command)
     watcher = _Watcher(started)
     thread = threading.Thread(target=_contained, args=(watcher.watch,), daemon=True)
     thread.start()
-    if with_tui:
+    if started.log is not None:
         _contained(watcher.show)
+        started.relay.catch()
     watcher.quiet = False
     while started.log is not None and started.process.poll() is None:
         started.log.copy_to_terminal()
+        watcher.mend_terminal()
         time.sleep(0.05)
     status = started.process.wait()
     started.relay.close()
     if started.log is not None:
-        started.log.remove()
+        started.log.close()
+        watcher.mend_terminal()
     started.job.mark_ended(status)
     watcher.finish(status)
     thread.join(_LAST_TICK_S)
@@ -64,10 +67,8 @@ def _contained(function: Callable[[], None]) -> None:
     try:
         function()
     except Exception as error:  # noqa: BLE001 - see the module's first line
-        with contextlib.suppress(OSError):
-            if not isinstance(error, (UserError, OSError)):
-                traceback.print_exc()
-            print(f"ddptop: {error}\nddptop: the job is not affected.", file=sys.stderr)
+        dropped("run failed")
+        say(f"{describe(error)}\nddptop: the job is not affected.")
 
 
 class _Watcher:
@@ -78,6 +79,7 @@ class _Watcher:
         self._started = started
         self._collector: subprocess.Popen[bytes] | None = None
         self._live: Shared | None = None
+        self._terminal: TerminalUse | None = None
         self._status: int | None = None
         self._ready = threading.Event()
 
@@ -92,7 +94,7 @@ class _Watcher:
             self._ready.set()
         from ..collect.protocol import Request
         from ..timeline.shared import Shared
-        from .announcer import Announcer, say
+        from .announcer import Announcer
 
         if not self.quiet:
             say(
@@ -101,7 +103,7 @@ class _Watcher:
             )
         self._live = live = Shared(job, launcher=True)
         announcer = Announcer()
-        with contextlib.suppress(UserError):
+        with ignoring(UserError):
             live.connect(timeout_s=10, may_start=False)
         while not live.ended:
             if live.poll(0.5) and not self.quiet:
@@ -120,17 +122,26 @@ class _Watcher:
         self._ready.wait()
         live = Shared(started.job, detailed=True)
         live.connect(may_start=False)
+        self._terminal = terminal = TerminalUse(started.process.pid)
         try:
             screen.show(
                 Timeline(live),
-                lambda: started.process.poll() is not None or signal.SIGHUP in started.relay.received,
+                lambda: (
+                    started.process.poll() is not None
+                    or signal.SIGHUP in started.relay.received
+                    or terminal.is_wanted()
+                ),
             )
         finally:
             live.close()
+        terminal.hand_over()
         if started.process.poll() is None:
-            from .announcer import say
+            how = "reads the terminal, so the screen has closed" if terminal.wanted else "goes on"
+            say(f"job {started.job.id} {how}. Ctrl-C ends it, and `ddptop attach` in another terminal shows it.")
 
-            say(f"job {started.job.id} goes on. Ctrl-C ends it, and `ddptop attach` in another terminal shows it.")
+    def mend_terminal(self) -> None:
+        if self._terminal is not None:
+            self._terminal.mend()
 
     def finish(self, status: int) -> None:
         from ..collect.protocol import Request
@@ -142,13 +153,12 @@ class _Watcher:
 
     def close(self) -> None:
         from ..present.summary import closing
-        from .announcer import say
 
         job, live = self._started.job, self._live
         try:
             if live is not None and not live.ended and not live.connected:
                 if self._collector is not None:  # after a short job it may still be starting
-                    with contextlib.suppress(subprocess.TimeoutExpired):
+                    with ignoring(subprocess.TimeoutExpired):
                         self._collector.wait(_EXIT_S)
                 live.catch_up()
             if live is not None and live.model.state.at_us:
@@ -164,7 +174,7 @@ class _Watcher:
 
 
 def _shown(path: str | None) -> str:
-    with contextlib.suppress(OSError):
+    with ignoring(OSError):
         if path and path.startswith(os.getcwd() + os.sep):
             path = os.path.relpath(path)
     return printable(path or "")

@@ -3,27 +3,32 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import sys
-from collections.abc import Sequence
+import threading
+from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from ..findings import words
 from ..findings.diagnose import Diagnosis, diagnose
 from ..recording.reader import is_recording
 from ..timeline.archive import Archive
 from ..timeline.cursor import Cursor
 from ..timeline.sources import open_paths
 from ..wire import runtime
-from ..wire.errors import UserError
+from ..wire.errors import Ambiguous, UserError
 from ..wire.text import printable
 from . import hostlist
+from .terminal import say
 
 if TYPE_CHECKING:
     from ..timeline.watched import Watched
 
 DEFAULT_RUNS = Path(runtime.DEFAULT_RUNS)
 _MERGE_S = 20
+_SILENT_S = 3
 
 
 def open_live(
@@ -38,22 +43,37 @@ def open_live(
         return _open_hosts(wanted, hostlist.commands(via or hostlist.SSH, hostlist.expand(hosts)), detailed)
     try:
         jobs = discovery.find_all(wanted)
-    except UserError:
-        if not (allocated := hostlist.slurm_hosts(wanted)):
+    except UserError as error:
+        slurm_id, allocated = hostlist.slurm_job(wanted)
+        if not allocated or isinstance(error, Ambiguous):
             raise
     else:
-        allocated = hostlist.slurm_hosts(wanted) if wanted in jobs[0].aliases else []
+        slurm_id, allocated = hostlist.slurm_job(wanted if wanted in jobs[0].aliases else None)
         if len(allocated) < 2 and via is None:
             if len(jobs) > 1 and (direct or len({job.recording for job in jobs}) > 1):
                 return _open_hosts(jobs[0].id, {"this host": []}, detailed)
             live = (Live if direct else Shared)(jobs[0], detailed)
-            live.connect()
+            with _telling(f"waiting for the collector of job {jobs[0].id}{jobs[0].collector_trouble()}"):
+                live.connect()
             if isinstance(live, Shared):
-                live.await_others(_MERGE_S)
+                with _telling(f"reading the other nodes' files in {printable(jobs[0].recording or '')}"):
+                    live.await_others(_MERGE_S)
             return live
     if not allocated:
         raise UserError("--via needs hosts to reach. Add --hosts, or give a SLURM job id as JOB.")
-    return _open_hosts(wanted, hostlist.commands(via or hostlist.srun(wanted or ""), allocated), detailed)
+    return _open_hosts(wanted, hostlist.commands(via or hostlist.srun(slurm_id), allocated), detailed)
+
+
+@contextlib.contextmanager
+def _telling(what: str) -> Iterator[None]:
+    """Say what is being waited for, if that takes more than a moment."""
+    timer = threading.Timer(_SILENT_S, say, [f"{what}."])
+    timer.daemon = True
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
 
 
 def _open_hosts(wanted: str | None, commands: dict[str, list[str]], detailed: bool) -> Watched:
@@ -62,7 +82,8 @@ def _open_hosts(wanted: str | None, commands: dict[str, list[str]], detailed: bo
 
     cluster = Cluster({host: partial(RelayPipe, via, wanted) for host, via in commands.items()}, detailed)
     atexit.register(cluster.close)
-    cluster.connect()
+    with _telling(f"waiting for {words.count(len(commands), 'host')} to answer"):
+        cluster.connect()
     return cluster
 
 
@@ -89,8 +110,9 @@ def verdict(
     if is_job:
         try:
             live = open_live(name, True, hosts, via)
-        except UserError:
-            if name is None or remote or not (Path(name).exists() or is_recording(DEFAULT_RUNS / name)):
+        except UserError as error:
+            recorded = name is not None and (Path(name).exists() or is_recording(DEFAULT_RUNS / name))
+            if remote or not recorded or isinstance(error, Ambiguous):
                 raise
         else:
             from .watch import until_telling

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import socket
 import subprocess
@@ -12,6 +11,7 @@ from collections import deque
 
 from ..recording.codec import Damaged, unpack
 from ..wire import runtime
+from ..wire.debug import ignoring
 from . import protocol
 from .jobs import Job
 from .protocol import Hello, Request, Update
@@ -75,7 +75,7 @@ class Link:
             return None
 
     def send(self, request: Request) -> None:
-        with contextlib.suppress(OSError):  # the next receive reports it
+        with ignoring(OSError):  # the next receive reports it
             self._connection.send(protocol.frame(request))
 
     def close(self) -> None:

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 import time
 from collections import deque
 from functools import partial
 from typing import Protocol
 
+from ..wire.debug import ignoring
 from ..wire.samples import End, Tick
 from .jobs import Job
 from .node import Node
@@ -121,7 +121,7 @@ class Collector:
     def _adopt_probe(self) -> None:
         """Measured figures begin an attempt of their own, so that they are never added to estimates."""
         self._job.source, self._job.attempt = "probe", self._node.roster.attempt + 1
-        with contextlib.suppress(OSError):
+        with ignoring(OSError):
             self._job.save()
         self._node = Node(self._job, self._job.attempt)
 

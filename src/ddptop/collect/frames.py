@@ -9,6 +9,7 @@ from collections.abc import Iterable, Sequence
 from concurrent.futures import TimeoutError as FutureTimeout
 
 from ..wire import codes
+from ..wire.debug import dropped
 from ..wire.frames import own_frame
 from ..wire.samples import Frame
 from ..wire.text import mask, printable
@@ -66,6 +67,7 @@ class Sources:
         try:
             self._cwd = os.readlink(f"/proc/{pid}/cwd")
         except OSError:
+            dropped()
             self._cwd = "/"
         # A script that was installed with pip is still the user's, and so are the files beside it.
         self._home = os.path.dirname(os.path.join(self._cwd, script)) + "/" if script else None
@@ -75,7 +77,10 @@ class Sources:
         self._paths: dict[str, str] = {}  # by the name that is shown, which may have lost some bytes
 
     def stack(self, raw: Sequence[RawFrame]) -> list[Frame]:
-        kept = list(self._own(raw))[:_MAX_FRAMES]
+        frames = list(self._own(raw))
+        kept = frames[:_MAX_FRAMES]
+        if not any(frame.user for frame in kept):  # below a deep library, the user's line must not be cut off
+            kept += [frame for frame in frames[_MAX_FRAMES:] if frame.user][:1]
         return [self.with_source(frame) if frame.user else frame for frame in kept]
 
     def innermost(self, raw: Sequence[RawFrame]) -> Frame | None:
@@ -92,6 +97,7 @@ class Sources:
                 path = self._paths.get(frame.file, frame.file)
                 self._read[frame.file] = in_thread(lambda: linecache.getlines(path)).result(timeout=0.5)
         except (FutureTimeout, ValueError):
+            dropped()
             self._unreadable.add(frame.file)
             return frame
         line = "".join(self._read[frame.file][frame.line - 1 : frame.line])

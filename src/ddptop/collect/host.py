@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import time
 from collections.abc import Iterable, Iterator
 
 import psutil
 
+from ..wire.debug import dropped, ignoring
 from ..wire.samples import HostReading
 from .procfs import read
 
@@ -20,6 +20,7 @@ class HostMeter:
         try:
             self._cpus = os.sched_getaffinity(pid)
         except OSError:
+            dropped()
             self._cpus = os.sched_getaffinity(0)
         self._quota = min(_cpu_quotas(pid), default=None)
         self._memory_limits = list(_memory_limits(pid))
@@ -63,7 +64,7 @@ def _fullest_shm_mb(pids: Iterable[int]) -> tuple[int | None, int | None]:
     """Used and total, as the ranks see it: a container that the command started has a /dev/shm of its own."""
     sizes = []
     for pid in pids:
-        with contextlib.suppress(OSError):
+        with ignoring(OSError):
             shm = os.statvfs(f"/proc/{pid}/root/dev/shm")
             if total_mb := shm.f_blocks * shm.f_frsize >> 20:
                 sizes.append((total_mb - (shm.f_bavail * shm.f_frsize >> 20), total_mb))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import fcntl
 import json
 import os
@@ -14,7 +13,8 @@ from dataclasses import dataclass, field, replace
 import msgspec
 
 from ..wire import runtime
-from ..wire.errors import UserError
+from ..wire.debug import dropped, ignoring
+from ..wire.errors import Ambiguous, UserError
 from ..wire.samples import End
 from ..wire.text import output_line
 from . import procfs
@@ -65,13 +65,14 @@ class Job:
         return now is not None and now.started == self.launcher_started and now.state not in "Tt"
 
     def mark_ended(self, exit_code: int | None) -> None:
-        with contextlib.suppress(OSError):
+        with ignoring(OSError):
             _write(self.folder, runtime.END_FILE, End(exit_code))
 
     def ending(self) -> End | None:
         try:
             return msgspec.json.decode(procfs.read(os.path.join(self.folder, runtime.END_FILE)), type=End)
         except msgspec.DecodeError:
+            dropped()
             return None
 
     def remove(self) -> None:
@@ -90,7 +91,7 @@ class Job:
     def await_collector(self, timeout_s: float) -> None:
         """Give it time to close the recording. One that is stuck is killed, so that nothing is left running."""
         deadline = time.monotonic() + timeout_s
-        with contextlib.suppress(OSError):
+        with ignoring(OSError):
             while self.has_collector():
                 if time.monotonic() > deadline:
                     self.signal_collector(signal.SIGKILL)
@@ -98,9 +99,21 @@ class Job:
                 time.sleep(0.01)
 
     def signal_collector(self, number: int) -> None:
-        with contextlib.suppress(OSError, ValueError):
+        with ignoring(OSError):
+            if pid := self._collector_pid():
+                os.kill(pid, number)
+
+    def collector_trouble(self) -> str:
+        """A clause on why it may not answer, or nothing."""
+        pid = self._collector_pid()
+        stopped = pid and (now := procfs.stat_of(pid)) and now.state in "Tt"
+        return f", which is stopped: resume it with `kill -CONT {pid}`" if stopped else ""
+
+    def _collector_pid(self) -> int | None:
+        with ignoring(OSError, ValueError):
             if self.has_collector():
-                os.kill(int(procfs.read(os.path.join(self.folder, runtime.LOCK_FILE))), number)
+                return int(procfs.read(os.path.join(self.folder, runtime.LOCK_FILE)))
+        return None
 
     def collector_log(self) -> str:
         """The last line that a collector wrote, which it does only as it crashes."""
@@ -126,6 +139,7 @@ def load(folder: str) -> Job | None:
         with open(os.path.join(folder, runtime.JOB_FILE)) as file:
             return msgspec.convert(json.load(file), Job)
     except (OSError, ValueError, msgspec.ValidationError):
+        dropped()
         return None
 
 
@@ -137,10 +151,23 @@ def running() -> list[Job]:
         if job is not None and job.is_running():
             jobs.append(job)
         elif job is not None and not job.has_launcher():
-            with contextlib.suppress(OSError):
+            with ignoring(OSError):
                 if not job.has_collector():
                     job.remove()
     return jobs
+
+
+def grouped(parts: list[Job]) -> list[list[Job]]:
+    """Each job's parts. Those of one job have the same id, and are different nodes of it."""
+    by_id: dict[str, list[Job]] = {}
+    for part in parts:
+        by_id.setdefault(part.id, []).append(part)
+    found: dict[tuple[str, str | None], list[Job]] = {}
+    for part in parts:
+        namesakes = by_id[part.id]
+        several = len({each.node for each in namesakes}) < len(namesakes)
+        found.setdefault((part.id, part.recording if several else None), []).append(part)
+    return list(found.values())
 
 
 def _innermost(nested: list[Job]) -> list[Job]:
@@ -166,11 +193,11 @@ def choose(jobs: list[Job], wanted: str | None) -> list[Job]:
             or _innermost([job for job in jobs if pid and job.has_process(pid)])
             or [job for job in jobs if job.id.startswith(wanted)]
         )
-    if len({job.id for job in matches}) == 1:
+    if len(grouped(matches)) == 1:
         return matches
     if not matches:
         cause = f"no job matches {wanted!r}"
     else:
         cause = "several jobs are running" if wanted is None else f"{wanted!r} matches several jobs"
     listing = "".join(f"\n  {job.id}  pid {job.pid}  {' '.join(job.command)[:80]}" for job in matches or jobs)
-    raise UserError(f"{cause}. Name one of these by its id or pid:{listing}")
+    raise (Ambiguous if matches else UserError)(f"{cause}. Name one of these by its id or pid:{listing}")

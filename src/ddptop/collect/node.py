@@ -7,6 +7,7 @@ import socket
 import time
 
 from ..wire import ring
+from ..wire.debug import Contained
 from ..wire.samples import End, Flight, GpuFacts, JobFacts, Lines, Stack, Tick
 from ..wire.text import printable
 from . import procfs
@@ -36,6 +37,7 @@ class Node:
         self._memory = Repeated(self._measure_worker_memory)
         self._gpu_facts: list[GpuFacts] = []
         self._notices: dict[str, str] = {}
+        self._failures: dict[str, str] = {}
         self._ticks = 0  # in this attempt
         self._repeat: set[int] = set()
         # The wall clock can be stepped, so it is read once.
@@ -43,7 +45,8 @@ class Node:
 
     def poll(self) -> None:
         self.roster.glance()
-        self.stacks.poll(self.roster.ranks)
+        with Contained(self._failures, "taking stacks"):
+            self.stacks.poll(self.roster.ranks)
 
     def ask_for_queues(self) -> None:
         """Shortly before a tick, so that the ranks' answers are fresh for it."""
@@ -62,11 +65,16 @@ class Node:
         tick.job = self._facts if full else None
         tick.host = self._host.reading(rank.pid for rank in self.roster.ranks.values())
         self._add_ranks(tick, full, detailed or self._ticks % _WORKERS_EVERY == 0)
-        self._add_stacks(tick)
+        with Contained(self._failures, "taking stacks"):
+            self._add_stacks(tick)
+        with Contained(self._failures, "reading the GPUs"):
+            notices = {**notices, **self._add_gpus(tick, full)}
+        with Contained(self._failures, "measuring the workers' memory"):
+            self._memory.take()
         notices = {
             **notices,
             **self.roster.notices,
-            **self._add_gpus(tick, full),
+            **{what: f"The collector failed in {what} ({error})." for what, error in self._failures.items()},
             "stacks": self.stacks.notice,
         }
         tick.notices = {
@@ -75,7 +83,6 @@ class Node:
             if (full and text) or text != self._notices.get(topic, "")
         }
         self._notices.update(notices)
-        self._memory.take()
         if self._ticks % _WORKERS_EVERY == 0 and isinstance(self.roster, Roster):
             self.roster.sweep()
         self._ticks += 1

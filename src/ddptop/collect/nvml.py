@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from ..wire.debug import dropped, ignoring
 from ..wire.samples import GpuFacts, GpuFault, GpuProcess, GpuReading
 from ..wire.text import printable
 from . import procfs
@@ -54,6 +54,7 @@ class Nvml:
             try:
                 event = self._api.nvmlEventSetWait_v2(self._events, 0)
             except self._failures:  # a timeout, once there are no more
+                dropped()
                 break
             xid = event.eventData if event.eventType == self._api.nvmlEventTypeXidCriticalError else None
             if (index := indices.get(_address(event.device))) is not None and GpuFault(index, xid) not in faults:
@@ -64,6 +65,7 @@ class Nvml:
         try:
             import pynvml
         except ImportError:
+            dropped()
             self._problem = "No GPU readings: NVML's binding is missing. `pip install nvidia-ml-py` adds it."
             return []
         self._api = pynvml
@@ -151,7 +153,7 @@ class Nvml:
 
     def _either(self, newer: Callable[[], Any], older: Callable[[], Any]) -> Any:
         """The driver or the binding may be too old for the newer call."""
-        with contextlib.suppress(*self._failures, AttributeError, TypeError):
+        with ignoring(*self._failures, AttributeError, TypeError):
             return newer()
         return older()
 

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from ..wire import codes, ring
+from ..wire.debug import dropped
 from ..wire.samples import LoaderFacts, Now, RankFacts, RankTick, Span, StreamView, Sync
 from ..wire.text import printable
 from . import procfs
@@ -136,6 +137,7 @@ class ProbedRank(RankProcess):
         try:
             slot = reader.slot() if (reader := self.ring) else None
         except (OSError, ring.DamagedRing):
+            dropped()
             return False
         return slot is not None and slot[0] == since_ns
 
@@ -253,6 +255,7 @@ class ProbedRank(RankProcess):
         try:
             facts.cores = len(os.sched_getaffinity(self.pid))
         except OSError:
+            dropped()
             facts.cores = self.facts.cores
         self.facts_changed |= facts != self.facts
         self.facts = facts

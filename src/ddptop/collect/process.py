@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import json
 import os
@@ -13,6 +12,7 @@ from collections.abc import Mapping
 from typing import Any, Protocol
 
 from ..wire import ring
+from ..wire.debug import dropped, ignoring
 from ..wire.runtime import ASK_SUFFIX
 from ..wire.samples import RankFacts, RankTick, Stack
 from .frames import Sources
@@ -32,7 +32,7 @@ class Process:
 
     def open_ring(self) -> bool:
         if self.ring is None:
-            with contextlib.suppress(FileNotFoundError):
+            with ignoring(FileNotFoundError):
                 self.ring = ring.RingReader(self._stem + self._layout.suffix, self._layout)
         return self.ring is not None
 
@@ -41,10 +41,12 @@ class Process:
         try:
             fd = os.open(self._stem + ASK_SUFFIX, os.O_WRONLY | os.O_NONBLOCK | os.O_NOFOLLOW)
         except OSError:
+            dropped()
             return False
         try:
             os.write(fd, json.dumps({"op": op, **details}).encode() + b"\n")
         except OSError:
+            dropped()
             return False
         finally:
             os.close(fd)
@@ -59,7 +61,7 @@ class Process:
                 return None
             while (reader := self.ring) is not None and time.monotonic() < deadline:
                 time.sleep(0.01)
-                with contextlib.suppress(ring.DamagedRing, OSError):
+                with ignoring(ring.DamagedRing, OSError):
                     reply = reader.news(ring.REPLY)
                     if isinstance(reply, dict) and reply.get("id") == number:
                         return reply.get("result")
@@ -70,7 +72,7 @@ class Process:
         if reader is not None:
             reader.close()
         for suffix in (self._layout.suffix, ASK_SUFFIX) if remove else ():
-            with contextlib.suppress(OSError):
+            with ignoring(OSError):
                 os.unlink(self._stem + suffix)
 
 

@@ -7,6 +7,7 @@ import stat
 import time
 from typing import NamedTuple
 
+from ..wire.debug import dropped
 from ..wire.samples import Usage
 from ..wire.text import printable
 
@@ -20,10 +21,12 @@ def read(path: str) -> bytes:
     try:
         fd = os.open(path, os.O_RDONLY)
     except OSError:
+        dropped()
         return b""
     try:
         return os.read(fd, 1 << 16)
     except OSError:
+        dropped()
         return b""
     finally:
         os.close(fd)
@@ -89,7 +92,7 @@ def mount_in_use(pid: int) -> str | None:
                 point, kind = max(reversed(around), key=lambda row: len(row[0]), default=("", ""))
                 return printable(f"{point} ({kind})") if point else None
     except OSError:
-        pass  # it closed the file, or ended
+        dropped()  # it closed the file, or ended
     return None
 
 

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 from collections.abc import Callable
 
 from ..wire import ring
+from ..wire.debug import dropped, ignoring
 from ..wire.runtime import ASK_SUFFIX
 from . import procfs
 from .probed import ProbedRank
@@ -94,7 +94,7 @@ class Roster:
         for name in self._names(ring.WORKER.suffix, ASK_SUFFIX):
             stem = name.partition(".")[0]
             if stem.isdecimal() and int(stem) not in in_use and not procfs.is_alive(int(stem)):
-                with contextlib.suppress(OSError):
+                with ignoring(OSError):
                     os.unlink(os.path.join(self._folder, name))
 
     def _drained(self) -> bool:
@@ -112,6 +112,7 @@ class Roster:
         try:
             return [name for name in os.listdir(self._folder) if name.endswith(suffixes)]
         except OSError:
+            dropped()
             self.notices["folder"] = "The runtime folder is gone, so new ranks, workers and viewers cannot join."
             return []
 

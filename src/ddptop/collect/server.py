@@ -12,6 +12,7 @@ from collections.abc import Callable
 
 from ..recording.codec import Damaged, unpack
 from ..wire import runtime
+from ..wire.debug import dropped, ignoring
 from . import protocol
 from .protocol import Hello, Request, Update, Welcome
 
@@ -36,7 +37,7 @@ class Server:
         self._handle = handle
         self._listener = socket.socket(socket.AF_UNIX)
         with runtime.socket_address(folder) as address:
-            with contextlib.suppress(FileNotFoundError):
+            with ignoring(FileNotFoundError):
                 os.unlink(address)
             self._listener.bind(address)
         self._listener.listen(64)
@@ -72,7 +73,7 @@ class Server:
         self._flush(viewer)
 
     def _accept(self) -> None:
-        with contextlib.suppress(OSError):
+        with ignoring(OSError):
             connection, _ = self._listener.accept()
             credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
             if _CREDENTIALS.unpack(credentials)[1] not in (os.getuid(), 0):
@@ -97,6 +98,7 @@ class Server:
                     continue
                 viewer.unsent += protocol.frame(Update(welcome=self._welcome(viewer.hello)))
         except (OSError, Damaged):
+            dropped()
             self._drop(viewer)
 
     def _flush(self, viewer: Viewer) -> None:
@@ -107,6 +109,7 @@ class Server:
                 if viewer.unsent:
                     del viewer.unsent[: viewer.connection.send(viewer.unsent)]
         except OSError:
+            dropped()
             self._drop(viewer)
             return
         if len(viewer.unsent) > _MAX_UNSENT_BYTES:

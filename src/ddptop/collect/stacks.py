@@ -14,6 +14,7 @@ from typing import NamedTuple, TypeVar
 import msgspec
 
 from ..wire import codes
+from ..wire.debug import dropped
 from ..wire.samples import Flight, Frame, Lines, Stack, Sync
 from . import pyspy
 from .background import in_thread
@@ -221,6 +222,7 @@ def _answer(process: Process, op: str, kind: type[T], timeout_s: float = 1) -> T
     try:
         return msgspec.convert(process.ask(op, timeout_s), kind)
     except msgspec.ValidationError:
+        dropped()
         return None
 
 

@@ -6,6 +6,7 @@ import time
 from collections import deque
 
 from ..wire import codes, ring
+from ..wire.debug import dropped
 from ..wire.samples import LoaderTick, SlowFetch, WorkerRow
 from . import procfs
 from .process import Process
@@ -31,6 +32,7 @@ class Worker(Process):
             self.since_ns, self.state, _ = slot
             return self.ring.take(slot)
         except ring.DamagedRing:
+            dropped()
             self.state = codes.UNKNOWN
             return []
 

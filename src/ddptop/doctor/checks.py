@@ -17,6 +17,7 @@ from ..collect.background import in_thread
 from ..collect.nvml import Nvml
 from ..findings import words
 from ..wire import ring, runtime
+from ..wire.debug import dropped
 from ..wire.errors import UserError
 from .training import Torch
 
@@ -98,6 +99,7 @@ def nvml() -> Check:
     try:
         sample = in_thread(Nvml([os.getpid()]).sample).result(_NVML_PATIENCE_S)
     except concurrent.futures.TimeoutError:
+        dropped()
         found = f"NVML did not answer in {_NVML_PATIENCE_S} s"
         return Check(name, "missing", found, "If nvidia-smi hangs too, the driver or a GPU needs attention.")
     problem = sample.problem.removeprefix("No GPU readings: ").removesuffix(".")

@@ -9,6 +9,8 @@ from pathlib import Path
 
 import msgspec
 
+from ..wire.debug import dropped
+
 _PATIENCE_S = 120  # torch imports slowly from a network filesystem
 
 
@@ -42,6 +44,7 @@ def find_torch() -> Torch:
         except subprocess.TimeoutExpired:
             raise NoTorch(f"it did not load within {_PATIENCE_S} s in {executable}") from None
         except (OSError, msgspec.DecodeError):
+            dropped()
             continue
         complaint = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
         if "No module named 'torch'" not in complaint:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from types import ModuleType
 
 from ..model.snapshot import STALE_US, Snapshot
+from ..wire.debug import Contained
 from . import (
     comm_bound,
     data_parallel,
@@ -52,7 +53,8 @@ class Diagnosis:
 
 def diagnose(snapshot: Snapshot) -> Diagnosis:
     rules = _FAULTS + _slowdowns(snapshot) if slowdown.has_settled(snapshot) else _FAULTS
-    findings = _merged([finding for rule in rules for finding in rule.check(snapshot)])
+    failures = dict(snapshot.failures)
+    findings = _merged(_checked(snapshot, rules, failures))
     findings.sort(
         key=lambda each: (
             each.code != "hang",
@@ -60,7 +62,15 @@ def diagnose(snapshot: Snapshot) -> Diagnosis:
             -(each.recent_cost or each.cost or 0),
         )
     )
-    return Diagnosis(snapshot, findings)
+    return Diagnosis(replace(snapshot, failures=failures) if failures else snapshot, findings)
+
+
+def _checked(snapshot: Snapshot, rules: tuple[ModuleType, ...], failures: dict[str, str]) -> list[Finding]:
+    findings: list[Finding] = []
+    for rule in rules:
+        with Contained(failures, f"the rule {rule.__name__.rpartition('.')[2].replace('_', '-')}"):
+            findings += rule.check(snapshot)
+    return findings
 
 
 def suspects(diagnosis: Diagnosis) -> dict[tuple[int, int, int], bool]:
@@ -70,7 +80,7 @@ def suspects(diagnosis: Diagnosis) -> dict[tuple[int, int, int], bool]:
     """
     snapshot, findings = diagnosis.snapshot, diagnosis.findings
     if not slowdown.has_settled(snapshot):
-        findings = [finding for rule in _slowdowns(snapshot) for finding in rule.check(snapshot)]
+        findings = _checked(snapshot, _slowdowns(snapshot), {})
     return {
         suspect: finding.reaches("warning")
         for finding in reversed(findings)

@@ -25,6 +25,8 @@ _WORTH_NAMING_US = 1_000_000
 
 def check(snapshot: Snapshot) -> Iterator[Finding]:
     for name, kind, cause, phase in _KINDS:
+        if name == "code" and snapshot.job.source == "trace" and not snapshot.steps:
+            continue  # with no step in it, nothing is outside the step
         cost = slowdown.measure(snapshot, cause)
         # A long pause in progress is worth showing however long the run has been.
         if cost.level < slowdown.INFO and not snapshot.standstill:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 from pathlib import Path
 
@@ -12,6 +11,7 @@ from ..collect.outside.census import Census, TorchProcess
 from ..collect.outside.teams import jobs_in, team_of
 from ..recording.folder import claim
 from ..wire import runtime
+from ..wire.debug import ignoring
 from ..wire.errors import UserError
 from ..wire.text import mask_command
 from .identity import identify
@@ -21,7 +21,7 @@ def find_all(wanted: str | None, record: bool = True) -> list[Job]:
     """The parts of the job that `wanted` names, each with a runtime folder in which a collector can start."""
     known = jobs.running()
     if named := [job for job in known if job.id == wanted]:  # which spares a look into every process
-        return named
+        return jobs.choose(named, wanted)
     chosen = jobs.choose(known + [job for job, _ in bare_jobs(known)], wanted)
     return [job if job.folder else _adopt(job, record) for job in chosen]
 
@@ -35,7 +35,8 @@ def bare_jobs(known: list[Job]) -> list[tuple[Job, int | None]]:
         root = roots[0]
         # A job that names another runtime folder keeps apart from this one's, with the probe or without.
         ours = os.environ.get(runtime.FOLDER_VARIABLE)
-        if root.environment.get(runtime.FOLDER_VARIABLE, ours) == ours and not _is_among(root, known):
+        exiting = not any(root.command)
+        if root.environment.get(runtime.FOLDER_VARIABLE, ours) == ours and not exiting and not _is_among(root, known):
             team = team_of(roots)
             found.append((_describe(roots, list(team.ranks.values())), team.world_size))
     return found
@@ -68,7 +69,7 @@ def _adopt(job: Job, record: bool) -> Job:
     job.folder = runtime.make_job_folder(f"{job.id}.{job.pid}.bare", exist_ok=True)
     recording = Path(runtime.DEFAULT_RUNS, job.id).absolute()
     if record:
-        with contextlib.suppress(UserError):  # the view matters more, and says that it is not recorded
+        with ignoring(UserError):  # the view matters more, and says that it is not recorded
             job.attempt = claim(recording, job.id, job.node, rejoin=True)
             job.recording = str(recording)
     try:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
+from ..wire.debug import dropped
 from ..wire.runtime import BOOT_FOLDER, JOB_VARIABLE
 
 
@@ -15,7 +16,7 @@ def as_received() -> dict[str, str]:
         if b"\0LC_CTYPE=" not in b"\0" + Path("/proc/self/environ").read_bytes():
             environment.pop("LC_CTYPE", None)
     except OSError:
-        pass
+        dropped()
     return environment
 
 

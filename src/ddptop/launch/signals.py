@@ -7,19 +7,25 @@ witness in the same group, with all signals blocked, shows whether the signal is
 
 from __future__ import annotations
 
-import contextlib
 import os
 import resource
 import signal
 import time
+from collections.abc import Callable, Iterable
+from functools import partial
 from types import FrameType
 from typing import NoReturn
 
 from ..collect import procfs
+from ..wire.debug import ignoring
 
-_PASSED_ON = (
-    signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM,
+# These are about the process that gets them: its children, its own writes and faults, and job control.
+_OWN = (
+    signal.SIGKILL, signal.SIGSTOP, signal.SIGCHLD, signal.SIGPIPE, signal.SIGXFSZ, signal.SIGSEGV, signal.SIGBUS,
+    signal.SIGFPE, signal.SIGILL, signal.SIGTRAP, signal.SIGSYS, signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU,
+    signal.SIGCONT,
 )  # fmt: skip
+_PASSED_ON = signal.valid_signals() - set(_OWN)
 _GRACE_S = 0.05  # scancel signals a job's processes one by one
 
 
@@ -28,7 +34,7 @@ class _Witness:
         reader, self._writer = os.pipe()  # it ends when this closes, as it does if the launcher is killed
         quiet = [(os.POSIX_SPAWN_OPEN, fd, os.devnull, os.O_WRONLY, 0) for fd in (1, 2)]
         self._pid: int | None = None
-        with contextlib.suppress(OSError):
+        with ignoring(OSError):
             self._pid = os.posix_spawnp(
                 "cat",
                 ["cat"],
@@ -58,12 +64,24 @@ class Relay:
         self._witness: _Witness | None = _Witness()
         self._unhandled: list[int] = []
         self._busy = False
-        for number in _PASSED_ON:
-            if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup; the job inherits that
-                signal.signal(number, self._receive)
+        # The job inherits what is ignored, as under nohup, so those are caught only once it has started.
+        self._ignored = {number for number in _PASSED_ON if signal.getsignal(number) == signal.SIG_IGN}
+        self.catch(_PASSED_ON - self._ignored)
+        self._reaped_for_us = signal.signal(signal.SIGCHLD, signal.SIG_DFL) == signal.SIG_IGN  # it loses exit codes
+
+    def catch(self, numbers: Iterable[int] = _PASSED_ON) -> None:
+        """The screen takes some of them for itself, so call this again after it."""
+        for number in numbers:
+            signal.signal(number, self._receive)
+
+    @property
+    def in_child(self) -> Callable[[], object] | None:
+        """What the job's process must do before it executes, to begin as it would have without ddptop."""
+        return partial(signal.signal, signal.SIGCHLD, signal.SIG_IGN) if self._reaped_for_us else None
 
     def aim(self, pid: int) -> None:
         self._pid = pid
+        self.catch(self._ignored)
         for number in self.received:  # these came before the job existed
             os.kill(pid, number)
 
@@ -74,7 +92,8 @@ class Relay:
             witness.dismiss()
 
     def _receive(self, number: int, frame: FrameType | None) -> None:
-        self.received.append(number)
+        if number not in self.received:
+            self.received.append(number)
         self._unhandled.append(number)
         if self._busy:
             return
@@ -87,7 +106,7 @@ class Relay:
                 spent, self._witness = self._witness, _Witness()
                 spent.dismiss()
             for each in missed if self._pid else ():
-                with contextlib.suppress(ProcessLookupError):
+                with ignoring(ProcessLookupError):
                     os.kill(self._pid or 0, each)
         self._busy = False
 
@@ -96,7 +115,7 @@ def die_like(status: int) -> NoReturn:
     """End as the job did, by the same signal if one killed it, so that a shell or scheduler sees no difference."""
     if status < 0:
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-        with contextlib.suppress(OSError, ValueError):
+        with ignoring(OSError, ValueError):
             signal.signal(-status, signal.SIG_DFL)
         os.kill(os.getpid(), -status)
     os._exit(status if status >= 0 else 128 - status)

@@ -2,25 +2,32 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
+import fcntl
 import os
 import shutil
 import signal
 import subprocess
 import sys
+import time
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NoReturn
 
 from ..collect import jobs
-from ..recording.folder import claim
+from ..recording.folder import Taken, claim
 from ..wire import runtime
+from ..wire.debug import ignoring
 from ..wire.errors import UserError
 from ..wire.text import mask_command
 from . import environment
-from .identity import identify
-from .log import Log
+from .identity import identify, script_name
+from .log import Log, can_capture
 from .signals import Relay
+
+_CLAIM_S = 3
 
 
 @dataclass
@@ -52,32 +59,66 @@ def start(
     variables = environment.as_received()
     job = prepare(command, name, out, variables)
     try:
-        log = Log(job.id) if capture else None
+        log = None
+        with ignoring(OSError):  # the job then keeps the terminal
+            log = Log(job.id) if capture and can_capture() else None
         if log is not None:
             variables.setdefault("PYTHONUNBUFFERED", "1")  # as on the terminal that it would have had
         relay = Relay()
-        process = _spawn(command, environment.with_probe(variables, job.folder), log)
+        process = _spawn(command, environment.with_probe(variables, job.folder), log, relay)
     except BaseException:
         job.remove()
         raise
     relay.aim(process.pid)
+    if log is not None:
+        log.keep_bounded()
     job = replace(job.started_as(process.pid, os.getpid()), max_bytes=max_bytes, profile_every_s=profile_every_s)
     return Started(job, process, relay, log)
 
 
 def prepare(command: list[str], name: str | None, out: str | None, variables: dict[str, str]) -> jobs.Job:
     """A job that has its runtime folder and its recording, and no process yet."""
-    identity = identify(command, name, variables)
-    recording = Path(out if out is not None else os.path.join(runtime.DEFAULT_RUNS, identity.id)).absolute()
-    jobs.running()  # clears away what killed jobs left
-    folder = runtime.make_job_folder(f"{identity.id}.{os.getpid()}")
-    job = jobs.Job(identity.id, folder, identity.node, 0, 0, command=mask_command(command), aliases=identity.aliases)
+    chosen = identify(command, name, variables, own_folder=out is None)
     try:
-        attempt = claim(recording, identity.id, identity.node, identity.repeatable)
-    except BaseException:
-        job.remove()
-        raise
-    return replace(job, recording=str(recording), attempt=attempt)
+        base = Path(out if out is not None else runtime.DEFAULT_RUNS).absolute()
+    except FileNotFoundError:
+        raise UserError("the current folder has been deleted. Change to another, or give --out a full path.") from None
+    jobs.running()  # clears away what killed jobs left
+    count = 0
+    while True:
+        count += 1
+        suffix = f"-{count}" * (count > 1)
+        job_id = chosen.id + suffix
+        recording = base / job_id if out is None else Path(f"{base}{suffix}")
+        folder = runtime.make_job_folder(f"{job_id}.{os.getpid()}")
+        job = jobs.Job(job_id, folder, chosen.node, 0, 0, command=mask_command(command), aliases=chosen.aliases)
+        try:
+            with _one_at_a_time(os.path.dirname(folder)):
+                attempt = claim(recording, job_id, chosen.node, chosen.repeatable)
+        except BaseException as error:
+            job.remove()
+            # A clash of ids that ddptop chose is no mistake of the user's, so the job records beside the other.
+            ours = isinstance(error, Taken) and (out is None or error.job_id.startswith(f"{script_name(command)}-"))
+            if name is not None or not ours:
+                raise
+        else:
+            return replace(job, recording=str(recording), attempt=attempt)
+
+
+@contextlib.contextmanager
+def _one_at_a_time(folder: str) -> Iterator[None]:
+    """Two launches on one host at the same moment would each find the recording free."""
+    fd = os.open(folder, os.O_RDONLY)
+    try:
+        deadline = time.monotonic() + _CLAIM_S
+        while time.monotonic() < deadline:
+            with contextlib.suppress(BlockingIOError):
+                fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                break
+            time.sleep(0.01)
+        yield
+    finally:
+        os.close(fd)
 
 
 def become(command: list[str]) -> NoReturn:
@@ -87,14 +128,16 @@ def become(command: list[str]) -> NoReturn:
     os.execve("/bin/sh", ["sh", "-c", 'exec "$@"', "sh", *command], environment.as_received())
 
 
-def _spawn(command: list[str], variables: dict[str, str], log: Log | None) -> subprocess.Popen[bytes]:
+def _spawn(command: list[str], variables: dict[str, str], log: Log | None, relay: Relay) -> subprocess.Popen[bytes]:
     fd = log.fd if log else None
     try:
         # Launchers such as srun hand the job descriptors of their own, so none is closed.
-        return subprocess.Popen(command, env=variables, stdout=fd, stderr=fd, close_fds=False)
+        return subprocess.Popen(
+            command, env=variables, stdout=fd, stderr=fd, close_fds=False, preexec_fn=relay.in_child
+        )
     except OSError as error:
         if error.errno == errno.ENOEXEC:  # a script with no #! line, which a shell runs itself
-            return _spawn(["/bin/sh", shutil.which(command[0]) or command[0], *command[1:]], variables, log)
+            return _spawn(["/bin/sh", shutil.which(command[0]) or command[0], *command[1:]], variables, log, relay)
         raise UserError(
             f"cannot start {command[0]!r}: {error.strerror}. If it is a script, check its #! line."
         ) from error

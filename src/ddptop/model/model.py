@@ -10,6 +10,7 @@ from operator import itemgetter
 from msgspec import structs
 
 from ..wire import codes
+from ..wire.debug import Contained
 from ..wire.samples import RankFacts, RankTick, Span, Sync, Tick
 from . import history, incidents, readings, spans, waits
 from .groups import Groups
@@ -50,6 +51,27 @@ class Model:
         state, self._periods = self.state, None
         state.at_us = max(state.at_us, tick.at_us)
         state.job = tick.job or state.job
+        node = state.nodes.setdefault(tick.node, NodeState())
+        node.at_us, node.end = tick.at_us, tick.end
+        work = sum([rank.work for each in tick.ranks if (rank := state.ranks.get(each.rank))])
+        failures = state.failures
+        with Contained(failures, "reading facts and stacks"):
+            self._fold_facts(tick)
+        ranks = [state.ranks.get(each.rank) or self._rank(each.rank, tick) for each in tick.ranks]
+        with Contained(failures, "adding up time"):
+            self._fold_spans(ranks, tick)
+        with Contained(failures, "following the ranks"):
+            for rank, each in zip(ranks, tick.ranks, strict=True):
+                self._fold_present(rank, each, tick.at_us)
+            for flight in tick.flights:
+                self._take_flight(self._rank(flight.rank, tick), flight.pending)
+        with Contained(failures, "reading the node and its GPUs"):
+            readings.fold_node(node, tick, ranks, worked=sum([rank.work for rank in ranks]) > work)
+        if tick.at_us - state.beat_us >= _BEAT_US - _JITTER_US // len(state.nodes) or (tick.end and self._ended()):
+            with Contained(failures, "comparing the ranks"):
+                self._beat()
+
+    def _fold_facts(self, tick: Tick) -> None:
         for facts in tick.facts:
             self._rank(facts.rank, tick).facts = facts
             self._groups.learn(facts.groups)
@@ -59,21 +81,6 @@ class Model:
             readings.fold_lines(self._rank(lines.rank, tick), lines)
         for profile in tick.profiles:
             self._rank(profile.rank, tick).profile = profile
-        ranks = [state.ranks.get(each.rank) or self._rank(each.rank, tick) for each in tick.ranks]
-        work = sum([rank.work for rank in ranks])
-        self._fold_spans(ranks, tick)
-        for rank, each in zip(ranks, tick.ranks, strict=True):
-            self._fold_present(rank, each, tick.at_us)
-        for flight in tick.flights:
-            self._take_flight(self._rank(flight.rank, tick), flight.pending)
-        node = state.nodes.setdefault(tick.node, NodeState())
-        readings.fold_node(node, tick, training=any(rank.warm_up_us is not None and rank.now for rank in ranks))
-        for rank in ranks if tick.gpus else ():
-            readings.note_waiting_gpu(rank, node)
-        if tick.gpus and any(rank.tally.steady_us > readings.GPU_READING_AGE_US for rank in ranks):
-            readings.rate_gpus(node, tick, worked=sum([rank.work for rank in ranks]) > work)
-        if tick.at_us - state.beat_us >= _BEAT_US - _JITTER_US // len(state.nodes) or (tick.end and self._ended()):
-            self._beat()
 
     def snapshot(self, now_us: int | None = None) -> Snapshot:
         """`now_us` is for a live job, whose data grows stale when no tick comes."""

@@ -14,7 +14,7 @@ from .state import GpuState, LineCounts, NodeState, RankState, StreamHabits
 from .tally import bucket_of
 
 MOVING_KB_S = 4  # reading or writing this much is progress
-GPU_READING_AGE_US = 1_500_000  # it is taken a tick early, and looks back up to a second
+_GPU_READING_AGE_US = 1_500_000  # it is taken a tick early, and looks back up to a second
 _FAULTS_KEPT = 8
 _SLOW_KEPT = 6
 _LINES_KEPT = 16
@@ -78,8 +78,8 @@ def fold_memory(rank: RankState) -> None:
         rank.memory_mb[scale] = [*series[1 - _MEMORY_POINTS :], (rank.at_us, total_mb)]
 
 
-def fold_node(node: NodeState, tick: Tick, training: bool) -> None:
-    node.at_us, node.end = tick.at_us, tick.end
+def fold_node(node: NodeState, tick: Tick, ranks: list[RankState], worked: bool) -> None:
+    training = any(rank.warm_up_us is not None and rank.now for rank in ranks)
     node.host = tick.job.host if tick.job else node.host
     node.notices = {topic: text for topic, text in {**node.notices, **tick.notices}.items() if text}
     for facts in tick.gpu_facts:
@@ -89,6 +89,10 @@ def fold_node(node: NodeState, tick: Tick, training: bool) -> None:
             gpu.reading, gpu.at_us = reading, tick.at_us
             if training:
                 _count_gpu(gpu, reading)
+    for rank in ranks if tick.gpus else ():
+        _note_waiting_gpu(rank, node)
+    if tick.gpus and any(rank.tally.steady_us > _GPU_READING_AGE_US for rank in ranks):
+        _rate_gpus(node, tick, worked)
     for fault in tick.gpu_faults:
         if (gpu := node.gpus.get(fault.gpu)) is not None:
             gpu.faults = [*[each for each in gpu.faults if each[1] != fault][1 - _FAULTS_KEPT :], (tick.at_us, fault)]
@@ -102,10 +106,11 @@ def fold_node(node: NodeState, tick: Tick, training: bool) -> None:
     if host.shm_used_mb is not None and host.shm_total_mb and host.shm_used_mb >= (node.fullest_shm or (0,))[0]:
         node.fullest_shm = (host.shm_used_mb, host.shm_total_mb)
     if host.memory_free_mb is not None:
-        node.least_free_mb = min(host.memory_free_mb, node.least_free_mb or host.memory_free_mb)
+        least_mb = host.memory_free_mb if node.least_free_mb is None else node.least_free_mb
+        node.least_free_mb = min(host.memory_free_mb, least_mb)
 
 
-def rate_gpus(node: NodeState, tick: Tick, worked: bool) -> None:
+def _rate_gpus(node: NodeState, tick: Tick, worked: bool) -> None:
     """A utilisation counts once work has followed it, so that a job's tear-down is never averaged in."""
     for reading in tick.gpus:
         gpu, pct = node.gpus.get(reading.gpu), reading.utilization_pct
@@ -119,9 +124,9 @@ def rate_gpus(node: NodeState, tick: Tick, worked: bool) -> None:
             gpu.unrated = (0, 0, 0, 0)
 
 
-def note_waiting_gpu(rank: RankState, node: NodeState) -> None:
+def _note_waiting_gpu(rank: RankState, node: NodeState) -> None:
     now = rank.now
-    if now and now.for_us > GPU_READING_AGE_US and (rank.waiting or now.phase == BLOCKED):
+    if now and now.for_us > _GPU_READING_AGE_US and (rank.waiting or now.phase == BLOCKED):
         for gpu in node.gpus.values():
             if gpu.facts.uuid in rank.facts.gpus[:1] or any(each.pid == rank.facts.pid for each in _processes(gpu)):
                 gpu.while_waiting = gpu.reading

@@ -92,6 +92,8 @@ class Snapshot:
     incidents_lost: int  # to damage in the recording
     step_times_us: list[int]
     overflows: int
+    unmatched: int
+    failures: dict[str, str]  # ddptop's own errors, by what they cost
 
     @cached_property
     def steps(self) -> int:
@@ -159,6 +161,8 @@ def take_snapshot(
         incidents_lost=max(0, min(state.incidents, incidents.KEPT) - len(past)),
         step_times_us=list(state.step_times_us),
         overflows=state.overflows,
+        unmatched=state.unmatched,
+        failures=dict(state.failures),
     )
 
 

@@ -237,6 +237,8 @@ class State(Struct, omit_defaults=True, gc=False):
     stepped_us: int = 0  # when a rank last made a step during one
     incidents: int = 0
     overflows: int = 0
+    unmatched: int = 0  # collectives that could not be kept until all ranks had reported them
+    failures: dict[str, str] = {}  # the first error of each part of the model that has had any
 
 
 def is_sampled(state: State) -> bool:

@@ -56,6 +56,7 @@ class Syncs:
             passed = min([ranks[rank].entered.get(group, 0) for rank in awaited], default=0) - 64
             for seq in sorted(by_seq):
                 if seq < passed or len(by_seq) > _MAX_PENDING or by_seq[seq].keys() >= awaited:
+                    self._state.unmatched += len(by_seq) > _MAX_PENDING
                     self._settle(by_seq.pop(seq), whole=False)
 
     def _settle(self, legs: Legs, whole: bool) -> None:

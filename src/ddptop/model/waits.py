@@ -17,6 +17,8 @@ _HANG_STEPS = 10
 _BUSY_PCT = 10
 _DEVICE_STALL_US = 1_000_000
 _SAMPLES_APART_US = 4_000_000
+_FEW = 64  # at any moment of a large job many ranks are about to arrive, so more are named only in a lasting wait
+_LASTING_US = 3_000_000
 _RECOVERY_US = 4_000_000
 _COMPILER = ("/torch/_inductor/async_compile.py", "/torch/_inductor/graph.py", "/torch/_inductor/scheduler.py")
 
@@ -25,6 +27,7 @@ def update_waits(state: State, groups: Groups) -> None:
     if is_sampled(state):
         _update_sampled_waits(state)
         return
+    furthest = dict(sorted(sync[:2] for rank in state.ranks.values() for sync in rank.flight))
     behind: dict[tuple[int, int], list[RankState]] = {}
 
     def absent_from(sync: Sync) -> list[RankState]:
@@ -38,7 +41,7 @@ def update_waits(state: State, groups: Groups) -> None:
         rank.waiting, rank.waits_for, rank.left_behind = (
             None,
             [],
-            _left_behind(state, groups, rank) if rank.flight else None,
+            _left_behind(rank, furthest) if rank.flight else None,
         )
         if now is None or now.phase in codes.DATA_PHASES:
             continue
@@ -60,17 +63,15 @@ def update_waits(state: State, groups: Groups) -> None:
         elif sync.op not in codes.UNMATCHED_OPS:
             # A reading of a peer from before this wait began says nothing about it.
             began_us = rank.at_us - now.for_us
-            rank.waits_for = [each.facts.rank for each in absent_from(sync) if each.at_us >= began_us][:64]
+            absent = absent_from(sync)
+            if len(absent) <= _FEW or now.for_us > _LASTING_US:
+                rank.waits_for = [each.facts.rank for each in absent if each.at_us >= began_us]
 
 
-def _left_behind(state: State, groups: Groups, rank: RankState) -> Sync | None:
+def _left_behind(rank: RankState, furthest: dict[int, int]) -> Sync | None:
     """Its oldest unfinished collective, if a peer's flight recorder shows that one as finished."""
-    if (sync := rank.flight[0]).op in codes.ROOTED_OPS:
-        return None
-    for peer in filter(None, map(state.ranks.get, groups.members(sync.group)[:64])):
-        if any(each.group == sync.group and each.seq > sync.seq for each in peer.flight):
-            return sync
-    return None
+    sync = rank.flight[0]
+    return sync if sync.op not in codes.ROOTED_OPS and furthest[sync.group] > sync.seq else None
 
 
 def _update_sampled_waits(state: State) -> None:
@@ -85,7 +86,7 @@ def _update_sampled_waits(state: State) -> None:
     for rank in state.ranks.values():
         # One that seems to move may only have been sampled a moment before it arrived.
         long = rank.now is not None and rank.now.for_us > _SAMPLES_APART_US
-        rank.waits_for = sorted(stalled + moving * long)[:64] if rank.waiting else []
+        rank.waits_for = sorted(stalled + moving * long) if rank.waiting and (long or len(stalled) <= _FEW) else []
 
 
 def chain_ends(waits_for: Callable[[int], list[int]], start: Iterable[int]) -> list[int]:

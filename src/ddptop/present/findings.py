@@ -18,6 +18,7 @@ from .stacks import frame_lines
 from .summary import describe_incidents
 
 _STALLS_LISTED = 8
+_GROUPS_LISTED = 20
 
 
 def findings_view(diagnosis: Diagnosis, notices: Sequence[str], width: int) -> list[Text]:
@@ -25,8 +26,11 @@ def findings_view(diagnosis: Diagnosis, notices: Sequence[str], width: int) -> l
         *headline(diagnosis, width),
         Text(),
     ]
-    for group in incidents.grouped(diagnosis.snapshot.incidents)[:20]:
+    groups = incidents.grouped(diagnosis.snapshot.incidents)
+    for group in groups[:_GROUPS_LISTED]:
         lines += _group(group, width)
+    if len(groups) > _GROUPS_LISTED:
+        lines.append(Text(f" and {len(groups) - _GROUPS_LISTED:,} more kinds of stall, in `report --json`", "dim"))
     for notice in notices_of(diagnosis.snapshot, notices):
         lines += wrapped(notice, width, Text(" Note  ", "bold"), "dim")
     return lines

@@ -75,6 +75,8 @@ def headline(diagnosis: Diagnosis, width: int, most: int = 3) -> list[Text]:
         text = "No stacks yet, so no breakdown: this is what /proc and NVML show."
     elif not snapshot.whole.wall_us:
         text = "The job ran no batch or forward pass." if snapshot.ended else "Starting: no batch or forward pass yet."
+    elif snapshot.failures:
+        text = f"No verdict: ddptop failed in {next(iter(snapshot.failures))}."
     elif not slowdown.has_settled(snapshot):
         text = "Too short to judge." if snapshot.ended else "Warming up: a verdict needs a few seconds of steps."
     else:

@@ -11,6 +11,10 @@ from ..model.snapshot import Snapshot
 def notices_of(snapshot: Snapshot, others: Sequence[str] = ()) -> list[str]:
     """The most pressing first."""
     notices = list(others)
+    notices += [
+        f"ddptop failed in {what}, so findings may be missing ({error}). DDPTOP_LOG=FILE gives the details."
+        for what, error in snapshot.failures.items()
+    ]
     if not snapshot.ranks and snapshot.ended and snapshot.job.source == "probe":
         notices.append(
             "Saw no ranks: no process of the command ran a PyTorch model, DataLoader or process group "
@@ -38,6 +42,11 @@ def notices_of(snapshot: Snapshot, others: Sequence[str] = ()) -> list[str]:
         notices.append(
             f"The ring overflowed {words.count(snapshot.overflows, 'time')}: "
             "totals are whole, but some peer wait counts as comm."
+        )
+    if snapshot.unmatched:
+        notices.append(
+            f"{words.count(snapshot.unmatched, 'collective')} could not be matched, as some ranks reported them too "
+            "late. Waits for those ranks count as comm."
         )
     if missing := snapshot.incidents_lost:
         notices.append(f"The recording has lost the details of {words.count(missing, 'stall')}. Totals include them.")

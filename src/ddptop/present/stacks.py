@@ -31,6 +31,8 @@ def stacks_view(snapshot: Snapshot, ranks: Iterable[Rank], every_frame: bool) ->
         stall = " in a stall" if members[0].stall_us is not None else ""
         lines.append(Text.assemble((f" {_owners(members)}", "bold cyan"), (f"  taken {when}{stall}{how}", "dim")))
         lines += [*frame_lines(members[0].stack.frames, every_frame), Text()]
+    if len(groups) > _MAX_GROUPS:
+        lines.append(Text(f" and {len(groups) - _MAX_GROUPS:,} more stacks; / chooses among the ranks", "dim"))
     return lines
 
 

@@ -8,6 +8,7 @@ from typing import TypeVar
 
 import msgspec
 
+from ..wire.debug import dropped
 from ..wire.errors import UserError
 
 try:
@@ -34,13 +35,18 @@ def pack(value: object) -> bytes:
 
 
 def unpack(data: bytes, kind: type[T]) -> T:
-    return decode(_expand_xz(data) if data.startswith(_XZ_MAGIC) else _expand_zlib(data), kind)
+    return decode(expand(data), kind)
+
+
+def expand(data: bytes) -> bytes:
+    return _expand_xz(data) if data.startswith(_XZ_MAGIC) else _expand_zlib(data)
 
 
 def encode(value: object) -> bytes:
     try:
         return msgspec.msgpack.encode(value)
     except UnicodeEncodeError:
+        dropped()
         # One file name that is not UTF-8 must not cost the whole tick.
         return msgspec.msgpack.encode(_without_surrogates(msgspec.to_builtins(value, builtin_types=(bytes,))))
 

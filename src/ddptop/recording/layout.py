@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import re
 import zlib
 from pathlib import Path
 from typing import NamedTuple
+
+from ..wire.debug import ignoring
 
 TRACES = "traces"
 TEMPORARY_SUFFIX = ".tmp"
@@ -53,7 +54,7 @@ def node_folder(folder: Path, attempt: int, stem: str) -> Path:
 
 
 def listing(folder: Path) -> list[str]:
-    with contextlib.suppress(OSError):
+    with ignoring(OSError):
         return os.listdir(folder)
     return []
 

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 from collections import deque
 from pathlib import Path
 
+from ..wire.debug import dropped, ignoring
 from ..wire.samples import Tick
 from . import layout, segment
 from .codec import Damaged, unpack
@@ -33,8 +33,10 @@ def is_live(place: Path, now_s: float, starting_s: float) -> bool:
         if quiet_s > (QUIET_S if ticks else starting_s) or _has_ended(path):
             return False
     except FileNotFoundError:
+        dropped()
         return layout.segment_names(place) != names and is_live(place, now_s, starting_s)  # repacked just now
     except OSError:
+        dropped()
         return False
     header = segment.read_header(path)
     return not (header and header.process and _is_dead(header.process))
@@ -42,7 +44,7 @@ def is_live(place: Path, now_s: float, starting_s: float) -> bool:
 
 def _has_ended(path: Path) -> bool:
     for last in deque(segment.chunks(path, segment.TICKS), maxlen=1):
-        with contextlib.suppress(Damaged):
+        with ignoring(Damaged):
             return any(tick.end for tick in unpack(last.payload, list[Tick])[-1:])
     return False
 
@@ -54,7 +56,7 @@ def _pid_space() -> str:
 
 
 def _identity(pid: int) -> str | None:
-    with contextlib.suppress(OSError):
+    with ignoring(OSError):
         fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
         if fields[0] not in (b"Z", b"X"):
             return f"{_pid_space()} {pid} {int(fields[19])}"  # the start time shows a reused pid
@@ -62,7 +64,7 @@ def _identity(pid: int) -> str | None:
 
 
 def _is_dead(process: str) -> bool:
-    with contextlib.suppress(OSError, ValueError):
+    with ignoring(OSError, ValueError):
         space, pid, _ = process.split(" ")
         return space == _pid_space() and _identity(int(pid)) != process
     return False

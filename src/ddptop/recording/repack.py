@@ -8,6 +8,7 @@ from pathlib import Path
 
 import msgspec
 
+from ..wire.debug import dropped
 from . import layout, segment
 from .appender import Appender
 from .codec import Damaged, compress_hard, decode, encode, unpack
@@ -37,6 +38,7 @@ def repack(live: Appender) -> Iterator[None]:
                 file.write(chunk.framed())
                 yield
     except Damaged:
+        dropped()
         return
     live.path.unlink()
 

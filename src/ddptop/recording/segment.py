@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
+from ..wire.debug import ignoring
 from ..wire.errors import UserError
 from .codec import MAX_UNPACKED_BYTES, Damaged, pack, unpack
 from .layout import TEMPORARY_SUFFIX
@@ -103,7 +104,7 @@ def chunks(path: Path, kind: bytes) -> Iterator[Chunk]:
 
 
 def read_header(path: Path) -> Header | None:
-    with contextlib.suppress(OSError, Damaged):
+    with ignoring(OSError, Damaged):
         first = next((piece.chunk for piece in pieces(path) if piece.chunk), None)
         if first and first.kind == HEADER:
             return unpack(first.payload, Header)
@@ -121,7 +122,7 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
             os.fsync(file.fileno())  # the caller is about to delete the only other copy
         os.replace(temporary, path)
     finally:
-        with contextlib.suppress(OSError):
+        with ignoring(OSError):
             os.unlink(temporary)
 
 

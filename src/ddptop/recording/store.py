@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from ..wire.debug import dropped
 from ..wire.errors import UserError
 from . import layout, liveness, segment
 from .appender import Appender
@@ -75,6 +76,7 @@ class Store:
         try:
             next(self._chores[0])
         except (StopIteration, OSError, UserError):
+            dropped()
             self._chores.popleft()
 
     def _finish(self, kind: str) -> None:

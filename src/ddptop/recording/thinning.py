@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import stat
 import time
@@ -10,6 +9,7 @@ from collections.abc import Iterator
 from itertools import pairwise
 from pathlib import Path
 
+from ..wire.debug import ignoring
 from . import layout, segment
 from .layout import Name
 
@@ -148,6 +148,6 @@ def _is_settled(info: os.stat_result) -> bool:
 
 def _regular_files(folder: Path, prefix: str = "") -> Iterator[tuple[str, os.stat_result]]:
     for text in layout.listing(folder):
-        with contextlib.suppress(FileNotFoundError):
+        with ignoring(FileNotFoundError):
             if text.startswith(prefix) and stat.S_ISREG((info := os.lstat(f"{folder}/{text}")).st_mode):
                 yield text, info

@@ -8,10 +8,11 @@ import time
 from collections import deque
 from pathlib import Path
 
+from ..wire.debug import ignoring
 from ..wire.samples import Tick
 from ..wire.text import printable
 from . import segment
-from .codec import MAX_UNPACKED_BYTES, compress, encode
+from .codec import MAX_UNPACKED_BYTES, Damaged, compress, encode, expand
 from .store import Entry, Store
 
 MAX_QUEUED_BYTES = 8 << 20  # about 90 minutes of 8 ranks
@@ -57,9 +58,13 @@ class Writer:
 
     def write_summary(self, attempt: int, at_us: int, state: bytes, incidents: bytes) -> None:
         at_us = self._stored_us if at_us == self._given_us else max(at_us, 0)
-        if incidents:
-            self._enqueue(Entry(attempt, segment.Chunk(segment.INCIDENTS, at_us, at_us, incidents)))
-        self._enqueue(Entry(attempt, segment.Chunk(segment.STATE, at_us, at_us, state)))
+        for kind, payload in ((segment.INCIDENTS, incidents), (segment.STATE, state)):
+            if not payload:
+                continue
+            if _is_readable(payload):
+                self._enqueue(Entry(attempt, segment.Chunk(kind, at_us, at_us, payload)))
+            else:
+                self._lose(kind, "a summary was too large to store")
 
     @property
     def problem(self) -> str | None:
@@ -114,9 +119,6 @@ class Writer:
             self._loss_cause = cause
 
     def _enqueue(self, entry: Entry) -> None:
-        if len(entry.chunk.payload) > segment.MAX_PAYLOAD_BYTES:
-            self._lose(entry.chunk.kind, "a summary was too large to store")
-            return
         with self._changed:
             if self._closing:
                 return
@@ -187,6 +189,13 @@ class Writer:
                     self._drop_all()
                     return
                 self._changed.wait_for(lambda: self._closing, RETRY_S)
+
+
+def _is_readable(payload: bytes) -> bool:
+    """A reader's limit is on what a chunk expands to, as well as on its own size."""
+    with ignoring(Damaged):
+        return len(payload) <= segment.MAX_PAYLOAD_BYTES and bool(expand(payload))
+    return False
 
 
 def _weight(entry: Entry) -> int:

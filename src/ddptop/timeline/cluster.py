@@ -14,6 +14,7 @@ from ..collect.output import append_output
 from ..collect.protocol import Hello, Request, Update, Welcome
 from ..findings.diagnose import Diagnosis
 from ..recording.codec import Damaged
+from ..wire.debug import dropped
 from ..wire.errors import UserError
 from ..wire.samples import Tick
 from ..wire.text import printable
@@ -122,6 +123,7 @@ class Cluster(Watched):
         try:
             archive = open_recording(Path(os.fsdecode(self._recording))) if self._recording else None
         except UserError:
+            dropped()
             return None
         if len(state.nodes) != (len(archive.nodes) if isinstance(archive, Merged) else 1):
             return None

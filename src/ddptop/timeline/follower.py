@@ -12,6 +12,7 @@ from ..collect.jobs import Job
 from ..findings.diagnose import Diagnosis, diagnose
 from ..recording.layout import ALL_NODES
 from ..recording.writer import Writer
+from ..wire.debug import dropped
 from ..wire.errors import UserError
 from . import mailbox
 from .archive import FOREVER_US
@@ -63,6 +64,7 @@ class Follower:
             try:
                 self._look()
             except UserError:  # the folder is empty yet, or gone
+                dropped()
                 self._cursor = None
             self.looked.set()
             stopping = self._stop_at < float("inf")

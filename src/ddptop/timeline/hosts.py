@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import selectors
 import time
 from collections.abc import Callable
@@ -10,6 +9,7 @@ from collections.abc import Callable
 from ..collect import protocol
 from ..collect.protocol import Hello, Request, Update
 from ..recording.codec import Damaged, unpack
+from ..wire.debug import dropped, ignoring
 from .pipes import Pipe
 
 _SILENCE_S = 30  # a collector ticks each second, and srun can take this long to start a step
@@ -65,6 +65,7 @@ class Host:
             self.close(str(error))
             return []
         except OSError:
+            dropped()
             data, updates = b"", []
         if not data:
             self.close("the connection closed")
@@ -93,5 +94,5 @@ class Host:
 
     def _send(self, data: bytes) -> None:
         if self._pipe is not None:
-            with contextlib.suppress(OSError):  # the next receive reports it
+            with ignoring(OSError):  # the next receive reports it
                 self._pipe.connection.send(data)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import time
 from concurrent.futures import TimeoutError as FutureTimeout
@@ -15,6 +14,7 @@ from ..findings.diagnose import diagnose, suspects
 from ..model.model import Model
 from ..recording.codec import pack
 from ..recording.writer import Writer
+from ..wire.debug import Contained, ignoring
 from ..wire.errors import UserError
 from ..wire.samples import Tick
 from .backlog import Backlog
@@ -39,9 +39,9 @@ class Recorder:
         if tick.attempt != state.attempt and state.at_us:
             self.summarize()
             self._summarized = 0
-        self.model.apply(tick)
         if self.writer is not None:
             self.writer.write(tick)
+        self.model.apply(tick)
         self._summary_us = self._summary_us or tick.at_us
         if tick.end or tick.at_us - self._summary_us >= SUMMARY_EVERY_US:
             self.summarize()
@@ -50,15 +50,16 @@ class Recorder:
         state = self.model.state
         new = state.incidents - self._summarized
         if self.writer is not None:
-            incidents = pack(list(self.model.incidents)[-new:]) if new else b""
-            self.writer.write_summary(state.attempt, state.at_us, pack(state), incidents)
+            with Contained(state.failures, "saving a summary"):
+                incidents = pack(list(self.model.incidents)[-new:]) if new else b""
+                self.writer.write_summary(state.attempt, state.at_us, pack(state), incidents)
         self._summary_us, self._summarized = state.at_us, state.incidents
 
 
 class Keeper:
     def __init__(self, job: Job) -> None:
         model, summarized = Model(), 0
-        with contextlib.suppress(FutureTimeout, UserError, OSError):  # a stalled disk costs the past alone
+        with ignoring(FutureTimeout, UserError, OSError):  # a stalled disk costs the past alone
             model, summarized = in_thread(lambda: _resume(job)).result(timeout=3)
         writer = Writer(Path(job.recording), job.node, job.max_bytes) if job.recording else None
         self._recorder = Recorder(writer, model, summarized)
@@ -76,8 +77,13 @@ class Keeper:
         return (writer.problem or "") if writer else "This job is not being recorded: no folder could be made for it."
 
     def take(self, tick: Tick) -> None:
-        self._backlog.add(tick, self._recorder.model.state)
+        with Contained(self._recorder.model.state.failures, "keeping ticks for other nodes"):
+            self._backlog.add(tick, self._recorder.model.state)
         self._recorder.take(tick)
+        with Contained(self._recorder.model.state.failures, "choosing which stacks to take"):
+            self._choose_stacks()
+
+    def _choose_stacks(self) -> None:
         diagnosis = diagnose(self._recorder.model.snapshot())
         self.hung, self.suspects = diagnosis.state == "hung", suspects(diagnosis)
         ask = self._mailbox.take() if self._mailbox and diagnosis.snapshot.unseen else None

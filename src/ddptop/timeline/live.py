@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import subprocess
 import time
@@ -16,6 +15,7 @@ from ..model.model import Model
 from ..model.state import Incident, State
 from ..recording.codec import Damaged, unpack
 from ..wire import runtime
+from ..wire.debug import dropped, ignoring
 from ..wire.errors import UserError
 from .archive import Archive
 from .cursor import Cursor
@@ -75,20 +75,21 @@ class Live(Watched):
                 if update.answer is not None:
                     self.answers.append(update)
         except (OSError, Damaged):
+            dropped()
             self._disconnect()
         return changed
 
     def catch_up(self) -> None:
         """For a job that ended out of touch. If no collector saw that, a new one reads what the rings hold."""
         self._read_recording()
-        with contextlib.suppress(OSError, subprocess.TimeoutExpired):
+        with ignoring(OSError, subprocess.TimeoutExpired):
             if not self.ended and not self.job.has_collector():
                 client.start_collector(self.job).wait(timeout=10)
                 self._read_recording()
 
     def _read_recording(self) -> None:
         job = self.job
-        with contextlib.suppress(UserError):
+        with ignoring(UserError):
             if job.recording and (archive := open_node(Path(job.recording), job.node, job.attempt)) is not None:
                 cursor = Cursor(archive)
                 cursor.seek_end()
@@ -103,6 +104,7 @@ class Live(Watched):
         try:
             return open_recording(Path(self.job.recording)) if self.job.recording else None
         except UserError:
+            dropped()
             return None
 
     def close(self) -> None:
@@ -123,6 +125,7 @@ class Live(Watched):
         try:
             self.connect(timeout_s=5)
         except UserError:
+            dropped()
             gone = not self.job.is_running()
             self._notices = [
                 "The job is gone, and its collector too." if gone else "The collector does not answer. Trying again."

@@ -6,7 +6,6 @@ collector with ranks out of view reads once a second. The file can ask for stack
 
 from __future__ import annotations
 
-import contextlib
 import os
 from pathlib import Path
 
@@ -15,6 +14,7 @@ from msgspec import Struct
 from ..collect.background import Repeated
 from ..recording import segment
 from ..recording.codec import Damaged, pack, unpack
+from ..wire.debug import ignoring
 
 _NAME = "ask"
 _MAX_BYTES = 1 << 16
@@ -28,12 +28,12 @@ class Ask(Struct):
 
 
 def post(folder: Path, focus: list[tuple[int, int, int]], stacks: str) -> None:
-    with contextlib.suppress(OSError), segment.replacing(folder / _NAME) as file:
+    with ignoring(OSError), segment.replacing(folder / _NAME) as file:
         file.write(pack(Ask(os.urandom(4).hex(), focus[:MAX_TARGETS], stacks)))
 
 
 def clear(folder: Path) -> None:
-    with contextlib.suppress(OSError):
+    with ignoring(OSError):
         os.unlink(folder / _NAME)
 
 
@@ -53,6 +53,6 @@ class Mailbox:
         return Ask(ask.token, ask.focus[:MAX_TARGETS], "" if ask.stacks == last.stacks else ask.stacks)
 
     def _read(self) -> Ask | None:
-        with contextlib.suppress(OSError, Damaged), segment.open_segment(self._path) as file:
+        with ignoring(OSError, Damaged), segment.open_segment(self._path) as file:
             return unpack(file.read(_MAX_BYTES), Ask)
         return None

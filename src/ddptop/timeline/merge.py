@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Iterable
 from dataclasses import replace
 
@@ -11,6 +10,7 @@ from msgspec import Struct, structs
 from ..findings.diagnose import Diagnosis, suspects
 from ..model.model import Model
 from ..model.state import Incident, LoaderState, NodeState, RankState, Seen, State
+from ..wire.debug import ignoring
 from ..wire.samples import Tick
 from . import clocks
 
@@ -106,7 +106,7 @@ def wanted_focus(diagnosis: Diagnosis) -> list[tuple[int, int, int]]:
 
 def allow_many_files() -> None:
     """Each node keeps a file or a connection open, and the usual soft limit is 1,024."""
-    with contextlib.suppress(ImportError, ValueError, OSError):
+    with ignoring(ImportError, ValueError, OSError):
         import resource  # not on Windows, where recordings open too
 
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import shlex
 import signal
@@ -12,6 +11,7 @@ import sys
 import tempfile
 from typing import IO
 
+from ..wire.debug import ignoring
 from ..wire.text import output_line
 
 
@@ -57,9 +57,9 @@ class RelayPipe(Pipe):
         super().close()
         if self._process.poll() is None:
             # The relay ends with its input. SIGTERM lets srun release its step, which SIGKILL would not.
-            with contextlib.suppress(OSError):
+            with ignoring(OSError):
                 os.killpg(self._process.pid, signal.SIGTERM)
-            with contextlib.suppress(subprocess.TimeoutExpired):
+            with ignoring(subprocess.TimeoutExpired):
                 self._process.wait(0.02)
         with self._errors:
             self._errors.seek(0)

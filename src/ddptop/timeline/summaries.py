@@ -10,6 +10,7 @@ from ..model.incidents import KEPT
 from ..model.state import Incident
 from ..recording.codec import Damaged, unpack
 from ..recording.reader import Recording
+from ..wire.debug import dropped
 from .archive import Mark
 
 T = TypeVar("T")
@@ -29,6 +30,7 @@ class Summaries:
             try:
                 yield summary[0], unpack(summary[1], kind)
             except Damaged:
+                dropped()
                 continue
 
     def marks(self) -> list[Mark]:
@@ -55,4 +57,5 @@ def _unpack_list(blob: bytes, kind: type[list[T]]) -> list[T]:
     try:
         return unpack(blob, kind)
     except Damaged:
+        dropped()
         return []

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from ...wire.debug import dropped, ignoring
 from .. import procfs, pyspy
 from ..frames import bare
 
@@ -71,7 +71,7 @@ class TorchProcess:
     def _role_by_name(self) -> str:
         if procfs.read(f"/proc/{self.pid}/comm").startswith(b"pt_data_worker"):
             return "worker"
-        with contextlib.suppress(OSError):
+        with ignoring(OSError):
             for thread in os.listdir(f"/proc/{self.pid}/task"):
                 if procfs.read(f"/proc/{self.pid}/task/{thread}/comm").startswith(_GROUP_THREADS):
                     return "rank"
@@ -81,7 +81,7 @@ class TorchProcess:
         """Older torch names neither workers nor threads."""
         if self.parent is None:
             return "other"
-        with contextlib.suppress(pyspy.SpyFailed):
+        with ignoring(pyspy.SpyFailed):
             for file, _, function in pyspy.dump(self.pid):
                 if bare(function) == "_worker_loop":
                     return "worker"
@@ -128,6 +128,7 @@ def _has_torch(pid: int) -> bool:
         ours = os.stat(f"/proc/{pid}").st_uid == os.getuid()
         python = ours and "python" in os.path.basename(os.readlink(f"/proc/{pid}/exe"))
     except OSError:
+        dropped()
         return False
     return python and b"/libtorch_python.so" in _whole(f"/proc/{pid}/maps")
 
@@ -137,4 +138,5 @@ def _whole(path: str) -> bytes:
         with open(path, "rb") as file:
             return file.read()
     except OSError:
+        dropped()
         return b""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import shutil
 import signal
@@ -11,6 +10,7 @@ import sys
 import tempfile
 import time
 
+from ...wire.debug import dropped, ignoring
 from ...wire.runtime import BOOT_FOLDER
 from ...wire.text import output_line
 from .. import procfs, pyspy
@@ -70,6 +70,7 @@ def _sees(pid: int, path: str) -> bool:
     try:
         return os.path.samefile(path, f"/proc/{pid}/root{path}")
     except OSError:
+        dropped()
         return False
 
 
@@ -91,7 +92,7 @@ def _rehearse(folder: str) -> None:
             assert process.stdout is not None
             process.stdout.readline()
             _through_gdb(process.pid, "__import__('os')._exit(42)\n", folder)
-            with contextlib.suppress(subprocess.TimeoutExpired):
+            with ignoring(subprocess.TimeoutExpired):
                 process.wait(_LIMIT_S)
         except LoadFailed as error:
             raise LoadFailed(f"in a trial on a process of ddptop's own, {error}") from error
@@ -134,6 +135,7 @@ def _call(command: list[str], folder: str) -> tuple[int, str]:
             try:
                 process.wait(_LIMIT_S)
             except subprocess.TimeoutExpired:
+                dropped()
                 last_resort()
         log.seek(0)
         return process.wait(), log.read(1 << 16).decode(errors="replace")
@@ -143,5 +145,5 @@ def _resume(pid: int) -> None:
     """A gdb that dies can leave behind the stop with which it attached."""
     time.sleep(0.05)
     if (now := procfs.stat_of(pid)) is not None and now.state == "T":
-        with contextlib.suppress(OSError):
+        with ignoring(OSError):
             os.kill(pid, signal.SIGCONT)

@@ -6,7 +6,6 @@ long run is a stall, and never a quick loop that happens to look the same each t
 
 from __future__ import annotations
 
-import contextlib
 import os
 import re
 import time
@@ -15,6 +14,7 @@ from concurrent.futures import Future
 from typing import NamedTuple
 
 from ...wire import codes
+from ...wire.debug import ignoring
 from ...wire.samples import LoaderFacts, Now, RankTick, Span, Stack, Sync
 from .. import procfs, pyspy
 from ..background import in_thread
@@ -218,9 +218,9 @@ class SampledRank(RankProcess):
 
 
 def _uses_gpu(pid: int) -> bool:
-    with contextlib.suppress(OSError):
+    with ignoring(OSError):
         for fd in os.listdir(f"/proc/{pid}/fd"):
-            with contextlib.suppress(OSError):
+            with ignoring(OSError):
                 if os.readlink(f"/proc/{pid}/fd/{fd}") in ("/dev/nvidia-uvm", "/dev/kfd"):
                     return True
     return False

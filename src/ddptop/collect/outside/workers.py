@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import time
 from collections.abc import Iterable, Sequence
@@ -10,6 +9,7 @@ from concurrent.futures import Future
 from typing import NamedTuple
 
 from ...wire import codes, ring
+from ...wire.debug import dropped, ignoring
 from ...wire.samples import LoaderTick, WorkerRow
 from .. import procfs, pyspy
 from ..background import in_thread
@@ -51,7 +51,7 @@ class Worker(Process):
             self._writes, self.delivered_ns, self.since_ns = writes, now_ns, now_ns
         if self._dump is not None and self._dump.done():
             done, self._dump, before = self._dump, None, self.state
-            with contextlib.suppress(pyspy.SpyFailed):
+            with ignoring(pyspy.SpyFailed):
                 self.stack, self.seen_ns = done.result(), now_ns
                 self.since_ns = self.since_ns if self.state == before else now_ns
 
@@ -154,9 +154,10 @@ def _identify(pid: int) -> _Identity | None:
             if numbers := pyspy.whole_numbers(pid, "_worker_loop", _Identity._fields):
                 return _Identity(*numbers)
         except pyspy.SpyUnavailable:
+            dropped()
             break
         except pyspy.SpyFailed:
-            pass
+            dropped()
         time.sleep(0.5)
     return None
 
