@@ -157,6 +157,18 @@ def functional_collective_unanswered():
         all_reduce(loss, "sum", dist.group.WORLD).item()
 
 
+def gathers_alone():
+    """After 20 steps of FSDP2, rank 0 alone gathers the weights, with functional collectives. All then meet."""
+    from torch.distributed.fsdp import fully_shard
+
+    model = fully_shard(Net())
+    for number, _ in steps(model, 1000):
+        if number == 20:
+            if RANK == 0:
+                model.weight.full_tensor().cpu()  # the lone gather
+            dist.barrier()
+
+
 if __name__ == "__main__":
     take_gpu(RANK)
     dist.init_process_group("nccl")

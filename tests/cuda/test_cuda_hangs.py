@@ -30,11 +30,13 @@ def test_the_rank_that_departed_is_named_at_its_line_and_step(sandbox, flags, ca
         ("batch_unanswered", "missing-rank", [1], "never answers"),
         ("frozen_beside_a_graph", "missing-rank", [1], "beside the graph"),
         ("functional_collective_unanswered", "missing-rank", [1], "before the functional collective"),
+        ("gathers_alone", "mismatched-collective", [0, 1], "the lone gather"),
     ],
 )
 def test_hangs_in_sends_and_in_collectives_that_pass_no_hook(sandbox, scenario, cause, ranks, marker):
     report, found = hung(sandbox, loop(scenario), line)
     assert (verdict(report), line(found)) == ([(f"hang/{cause}", ranks)], line_of(LOOPS, marker))
+    assert set(announced(sandbox.read("job.err"))) <= {f"hang/{cause}"}
 
 
 def test_it_needs_no_flight_recorder(sandbox):

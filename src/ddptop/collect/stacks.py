@@ -15,6 +15,7 @@ import msgspec
 
 from ..wire import codes
 from ..wire.debug import dropped
+from ..wire.frames import own_frame
 from ..wire.samples import Flight, Frame, Lines, Stack, Sync
 from . import pyspy
 from .background import in_thread
@@ -231,7 +232,8 @@ def _stack_inside(process: Process) -> list[RawFrame]:
 
 
 def _flight(number: int, rank: ProbedRank) -> Flight | None:
-    since_ns, entries = rank.since_ns, _answer(rank, "flight", list[tuple[int, int, str]], timeout_s=2)
+    since_ns, entries = rank.since_ns, _answer(rank, "flight", list[tuple[int, int, str, list[RawFrame]]], timeout_s=2)
     if entries is None or since_ns is None or not rank.is_still(since_ns):
         return None
-    return Flight(number, [Sync(group, seq, op_of(name)) for group, seq, name in entries])
+    called_at = own_frame(rank.sources.stack(entries[0][3])) if entries else None
+    return Flight(number, [Sync(group, seq, op_of(name)) for group, seq, name, _ in entries], called_at)

@@ -326,8 +326,9 @@ def _mismatched(camps: list[list[Position]]) -> _Verdict:
         for camp in (camps[1], camps[0])
         if (sync := camp[0].waiting)
     ]
-    # A rank that has gone on to DDP's own collective has skipped the call that the others are in.
-    where = camps[0][0].where if _is_implicit(camps[1]) and not _is_implicit(camps[0]) else camps[1][0].where
+    # A rank that has gone on to DDP's own collective has skipped the others' call. A barrier mostly just waits.
+    waits = tie and camps[1][0].waiting is not None and camps[1][0].waiting.op == "barrier"
+    where = camps[0 if (waits or _is_implicit(camps[1])) and not _is_implicit(camps[0]) else 1][0].where
     swapping = all(camp[0].waiting and camp[0].waiting.op in ("send", "recv") for camp in camps)
     return _Verdict(
         "mismatched-collective",

@@ -64,6 +64,8 @@ def where_now(rank: RankState, worker: int = -1) -> Frame | None:
     """The line at which the rank or a worker sits, if that was seen during the stall in progress."""
     if rank.stream and rank.stream.called_at:
         return rank.stream.called_at
+    if rank.flight and rank.flight_called_at and rank.waiting == rank.flight[0]:
+        return rank.flight_called_at
     if rank.now is None or not rank.stacks:
         return None
     start_us = rank.at_us - rank.now.for_us

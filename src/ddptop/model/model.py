@@ -11,7 +11,7 @@ from msgspec import structs
 
 from ..wire import codes
 from ..wire.debug import Contained
-from ..wire.samples import RankFacts, RankTick, Span, Sync, Tick
+from ..wire.samples import Flight, RankFacts, RankTick, Span, Tick
 from . import history, incidents, readings, spans, waits
 from .groups import Groups
 from .periods import Period, periods
@@ -64,7 +64,7 @@ class Model:
             for rank, each in zip(ranks, tick.ranks, strict=True):
                 self._fold_present(rank, each, tick.at_us)
             for flight in tick.flights:
-                self._take_flight(self._rank(flight.rank, tick), flight.pending)
+                self._take_flight(self._rank(flight.rank, tick), flight)
         with Contained(failures, "reading the node and its GPUs"):
             readings.fold_node(node, tick, ranks, worked=sum([rank.work for rank in ranks]) > work)
         if tick.at_us - state.beat_us >= _BEAT_US - _JITTER_US // len(state.nodes) or (tick.end and self._ended()):
@@ -174,9 +174,9 @@ class Model:
             readings.fold_loader(rank, loader, at_us)
         readings.fold_memory(rank)
 
-    def _take_flight(self, rank: RankState, pending: list[Sync]) -> None:
-        rank.flight = pending
-        for sync in pending:
+    def _take_flight(self, rank: RankState, flight: Flight) -> None:
+        rank.flight, rank.flight_called_at = flight.pending, flight.called_at
+        for sync in flight.pending:
             rank.entered[sync.group] = max(sync.seq, rank.entered.get(sync.group, 0))
 
     def _beat(self) -> None:

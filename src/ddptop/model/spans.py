@@ -15,6 +15,7 @@ _WARM_UP_BATCHES = 3
 PAUSE_FLOOR_US = 3000  # shorter gaps are any loop's overhead, or the scheduler's
 _NOTABLE_US = 20_000
 _STEPS_KEPT = 24
+_TURNS_KEPT = 64
 _USUAL_PHASES = codes.BLOCKED + 1
 _ZEROS = (0,) * codes.PHASES
 
@@ -201,7 +202,8 @@ def _end_leg(rank: RankState, sync: Sync, blocked_us: int, end_us: int, work: in
     group, seq, op, nbytes = sync
     if seq > rank.entered.setdefault(group, 0):
         rank.entered[group] = seq
-    rank.turns.add((rank.last_op, op))
+    if len(rank.turns) < _TURNS_KEPT:
+        rank.turns.add((rank.last_op, op, nbytes))
     rank.last_op = op
     total_us, anchor = sum(rank.tally.phases_us), rank.anchor
     if op in codes.ROOTED_OPS:

@@ -126,8 +126,9 @@ class RankState(Struct, omit_defaults=True, gc=False):
     gradient_bytes: int | None = None  # of the last gradient sync, if no optimizer has run since
     entered: dict[int, int] = {}  # the highest seq, by group
     last_op: str = ""  # of the latest collective that it got through
-    turns: set[tuple[str, str]] = set()  # each op, with each that has followed it
+    turns: set[tuple[str, str, int]] = set()  # each op, with each op and size that has followed it
     flight: list[Sync] = []
+    flight_called_at: Frame | None = None
     waiting: Sync | None = None
     waits_for: list[int] = []
     left_behind: Sync | None = None

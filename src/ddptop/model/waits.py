@@ -165,7 +165,7 @@ def _position(rank: RankState) -> Position:
     position.frozen_us = min(now.for_us, rank.at_us - rank.moved_us.get(mover, 0))
     position.waiting, position.waits_for = rank.waiting, rank.waits_for
     position.left_behind, position.gpu_busy = rank.left_behind, bool(rank.stream and rank.stream.busy)
-    position.on_its_way = rank.waiting is not None and (rank.last_op, rank.waiting.op) in rank.turns
+    position.on_its_way = rank.waiting is not None and (rank.last_op, *rank.waiting[2:]) in rank.turns
     if now.phase == codes.BACKWARD and _is_compiling(rank):
         position.phase = codes.COMPILE
     position.where = incidents.where_now(rank)

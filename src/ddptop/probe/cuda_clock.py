@@ -21,12 +21,13 @@ from .ledger import Close, Ledger, Site, SyncFields
 
 MAX_PENDING = 4096
 CLOSE_LOOK_NS = 1_000_000  # between looks at a stream that works outside the model's phases
+REST_NS = 70_000_000  # between other looks
 _READ_AT_PENDING = 32
 _ALLOCATOR_EVERY_NS = 1_000_000_000
 _CAUGHT_UP_NS = 200_000
 _DOUBTFUL_NS = 2_000_000
 _FIRST_WATCHES, _WATCHES = 16, 64
-_LATE_LOOK_NS = 20_000_000  # a look says nothing of what was longer ago than this
+_LATE_LOOK_NS = 20_000_000  # a look says nothing of what was longer ago than this, unless the work is long
 
 # Destroying an event in a forked child aborts it, so no clock is ever let go: not even by a DataLoader worker.
 _immortal: list[CudaClock] = []
@@ -128,10 +129,15 @@ class CudaClock:
             self._split_host_time(busy)
         return Position(*interval, busy, None)
 
+    def close_look_ns(self, now_ns: int) -> int:
+        """The time between two close looks, which grows with the device's stay in one place."""
+        return min(max(CLOSE_LOOK_NS, (now_ns - self._ledger.through_ns) // 32), REST_NS)
+
     def _split_host_time(self, busy: bool) -> None:
         now_ns = monotonic_ns()
-        if self._working_ns and (not busy or now_ns - self._working_ns > _LATE_LOOK_NS):
-            self._advance(GPU_WORK, min(now_ns, self._working_ns + CLOSE_LOOK_NS // 2))
+        late = now_ns - self._working_ns > _LATE_LOOK_NS + (self._working_ns - self._ledger.through_ns) // 2
+        if self._working_ns and (late or not busy):
+            self._advance(GPU_WORK, min(now_ns, self._working_ns + self.close_look_ns(self._working_ns) // 2))
             self._working_ns = 0
         if not busy:
             self._idle_ns = now_ns
@@ -161,7 +167,7 @@ class CudaClock:
     def _end_host_time(self, host_ns: int) -> None:
         """Account for the time until the host left the interval. From then on the stream had work."""
         if self._working_ns:
-            held = host_ns - self._working_ns < 5 * CLOSE_LOOK_NS
+            held = host_ns - self._working_ns < 5 * self.close_look_ns(self._working_ns)
             self._advance(GPU_WORK, host_ns if held else self._working_ns + CLOSE_LOOK_NS // 2)
         if host_ns - self._ledger.through_ns > _DOUBTFUL_NS:
             self._watches.setdefault(self._last_phase, _FIRST_WATCHES)

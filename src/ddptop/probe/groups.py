@@ -16,6 +16,7 @@ from .cuda_clock import Capture
 from .rank import rank
 
 _DESTROYED_KEPT = 50
+_Unfinished = tuple[int, int, str, list[tuple[str, int, str]]]  # group, seq, name, and the call's stack
 
 
 class Group:
@@ -76,9 +77,9 @@ def known(group: Any) -> Group:
     return found
 
 
-def _unfinished(request: object) -> list[tuple[int, int, str]] | None:
+def _unfinished(request: object) -> list[_Unfinished] | None:
     """The oldest unfinished collective of each group. A dump holds the GIL, so this is for stalls only."""
-    oldest: dict[str, tuple[int, int, str]] = {}
+    oldest: dict[str, _Unfinished] = {}
     groups = {group.name: group for group in _groups.copy().values()}
     with stream_watch.position() as at, devices.on_own_device():
         if Capture.depth:  # NCCL's dump queries CUDA events
@@ -90,5 +91,7 @@ def _unfinished(request: object) -> list[tuple[int, int, str]] | None:
         if group is None or entry.get("is_p2p"):
             continue
         if at is None or stream_watch.may_hold_up(at, group.key, entry["time_created_ns"]):
-            oldest.setdefault(group.name, (group.key, entry["collective_seq_id"] - group.skew, entry["profiling_name"]))
+            frames = [(each["filename"], each["line"], each["name"]) for each in entry.get("frames", ())[:60]]
+            seq = entry["collective_seq_id"] - group.skew
+            oldest.setdefault(group.name, (group.key, seq, entry["profiling_name"], [] if oldest else frames))
     return list(oldest.values())

@@ -5,8 +5,8 @@ A name that is missing raises where it is used, and the guard turns off that one
 
 from __future__ import annotations
 
-import json
 import os
+import pickle
 import sys
 from collections.abc import Callable
 from functools import partial
@@ -178,13 +178,14 @@ def enable_flight_recorder() -> None:
 def unfinished_collectives(backend: str) -> list[dict[str, Any]]:
     """Flight recorder entries, oldest first. Each backend has a recorder of its own, where it has any."""
     c10d, nccl = torch._C._distributed_c10d, "nccl" in backend
-    generic = getattr(c10d, "_dump_fr_trace_json", None)
-    own = getattr(c10d, "_dump_nccl_trace_json", None) if nccl else generic
-    dumps = [own(True, True)] if own else []  # with collectives, and active ones only
+    generic = getattr(c10d, "_dump_fr_trace", None)
+    own = getattr(c10d, "_dump_nccl_trace", None) if nccl else generic
+    wanted = (True, nccl, True)  # collectives; their frames, which only the pickle has; and active ones only
+    dumps = [own(*wanted)] if own else []
     if nccl and generic:
         with ignoring(TypeError):  # from 2.15 on, "nccl" is a new backend, which the generic one records
-            dumps += [generic(True, True, backend=name) for name in ("nccl", "nccl2")]
-    return [entry for dump in dumps for entry in _unfinished(json.loads(dump), nccl)]
+            dumps += [generic(*wanted, backend=name) for name in ("nccl", "nccl2")]
+    return [entry for dump in dumps for entry in _unfinished(pickle.loads(dump), nccl)]
 
 
 def _unfinished(record: dict[str, Any], nccl: bool) -> list[dict[str, Any]]:

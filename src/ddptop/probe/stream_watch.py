@@ -22,11 +22,10 @@ from ..wire import ring
 from ..wire.codes import BACKWARD, COMPUTE_PHASES, DATA_PHASES, HOST
 from ..wire.debug import dropped
 from . import aide, guard
-from .cuda_clock import CLOSE_LOOK_NS, Capture, CudaClock, Position, reading
+from .cuda_clock import CLOSE_LOOK_NS, REST_NS, Capture, CudaClock, Position, reading
 from .rank import rank
 
 _FEATURE = "following the GPU while the host is blocked"
-_REST_NS = 70_000_000  # and up to half as long again, so that looks never fall in with the steps
 _AHEAD_NS = 1_000_000_000
 _FADE = 0.1
 _RELAXED = 2  # cudaStreamCaptureModeRelaxed
@@ -82,22 +81,22 @@ def _join_stream(clock: CudaClock) -> bool:
 
 def _watch(clock: CudaClock) -> None:
     signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # they are for the job's own threads
-    away_ns, post_ns, shares = _REST_NS, 0, [0.0, 0.0]
+    away_ns, post_ns, shares = REST_NS, 0, [0.0, 0.0]
     while _Watch.on and rank.clock is clock:
         rung = clock.bell.acquire(timeout=away_ns / 1e9)
         with position() as at:
             now_ns = monotonic_ns()
         if at is not None and now_ns >= post_ns:
-            post_ns = now_ns + _REST_NS + now_ns % (_REST_NS // 2)
+            post_ns = now_ns + REST_NS + now_ns % (REST_NS // 2)  # so that looks never fall in with the steps
             seen = (not at.busy and at.phase in COMPUTE_PHASES, at.busy and rank.phase in DATA_PHASES)
             shares = [share + _FADE * (each - share) for share, each in zip(shares, seen)]  # noqa: B905
             _post(at, now_ns, now_ns - clock.caught_up_ns > _AHEAD_NS, shares)
         if at is None:
-            away_ns = _REST_NS
+            away_ns = REST_NS
         elif rung or (at.busy and (clock.watching or (at.phase == HOST and at.left_ns is None))):
-            away_ns = CLOSE_LOOK_NS
+            away_ns = clock.close_look_ns(now_ns) if at.busy else CLOSE_LOOK_NS
         else:
-            away_ns = max(CLOSE_LOOK_NS, min(post_ns - now_ns, 5 * away_ns // 4 if clock.watching else 2 * _REST_NS))
+            away_ns = max(CLOSE_LOOK_NS, min(post_ns - now_ns, 5 * away_ns // 4 if clock.watching else 2 * REST_NS))
 
 
 def _post(at: Position, now_ns: int, ahead: bool, shares: list[float]) -> None:

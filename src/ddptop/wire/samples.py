@@ -209,6 +209,7 @@ class Flight:
 
     rank: int
     pending: list[Sync]
+    called_at: Frame | None = None  # the line that called the first of them
 
 
 @dataclass

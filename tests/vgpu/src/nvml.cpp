@@ -109,7 +109,10 @@ nvmlReturn_t nvmlDeviceGetComputeRunningProcesses_v3(nvmlDevice_t handle, unsign
 }
 
 nvmlReturn_t nvmlDeviceGetPowerUsage(nvmlDevice_t handle, unsigned* milliwatts) {
-  const auto waits = [](const Tenant& tenant) { return tenant.waiting_since && tenant.waiting_since < now() - 200'000'000 && tenant.alive(); };
+  const auto waits = [](const Tenant& tenant) {
+    const bool long_since = tenant.waiting_since && tenant.waiting_since < now() - 200'000'000;
+    return (long_since || tenant.waiting_until > now() + 500'000'000) && tenant.alive();
+  };
   if (std::ranges::any_of(device_of(handle).tenants, waits)) return give(milliwatts, kWaitingMilliwatts);
   return give(milliwatts, kIdleMilliwatts + 0.8 * (kLimitMilliwatts - kIdleMilliwatts) * device_of(handle).utilisation());
 }

@@ -51,6 +51,7 @@ std::optional<Ns> schedule(Stream& stream, Op& op) {
       const std::optional<Meeting> meeting = op.attendance(start);
       tenant.waiting_since = meeting ? 0 : start;
       if (!meeting) return std::nullopt;
+      if (start <= now() + 200'000'000) tenant.waiting_until = meeting->all_arrived;
       account(stream, Activity::peer_wait, start, meeting->all_arrived);
       account(stream, Activity::transfer, meeting->all_arrived, meeting->end);
       trace_op(stream, op, start, meeting->end);
