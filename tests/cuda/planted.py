@@ -107,6 +107,8 @@ def main():
     sampler = DistributedSampler(Samples(), WORLD, RANK, shuffle=False)
     loader = DataLoader(Samples(), None, sampler=sampler, num_workers=args.workers, pin_memory=True)
 
+    if WORLD > 1:
+        dist.barrier()  # or one rank's window would begin with the other's start-up
     began_ns = time.monotonic_ns()
     for number, batch in enumerate(loader, 1):
         batch = batch.to(device, non_blocking=not args.blocking)

@@ -97,3 +97,15 @@ def test_a_damaged_ring_is_refused(sandbox):
     sandbox.report_when(lambda report: any("its ring is damaged" in notice for notice in report["notices"]))
     (sandbox.folder / "finish").touch()
     assert until(lambda: run.poll() is not None) and run.returncode == 0
+
+
+def test_a_group_with_no_backend_named_keeps_every_hook_on(sandbox):
+    script = (
+        "import torch, torch.distributed as dist\n"
+        "dist.init_process_group(store=dist.HashStore(), rank=0, world_size=1)\n"
+        "model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))\n"
+        "for _ in range(4): model(torch.ones(1)).sum().backward()\n"
+    )
+    report = sandbox.record(python("-c", script))
+    assert not [notice for notice in report["notices"] if notice.startswith("Probe")]
+    assert report["ranks"][0]["seconds"]["comm"] > 0

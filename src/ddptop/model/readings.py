@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections import Counter
 from operator import add
 
-from msgspec.structs import astuple
-
 from ..wire.codes import BLOCKED
 from ..wire.samples import Frame, GpuProcess, GpuReading, Lines, LoaderTick, RankTick, Tick
 from .spans import loader_of, loader_tally
@@ -15,6 +13,7 @@ from .tally import bucket_of
 
 MOVING_KB_S = 4  # reading or writing this much is progress
 _GPU_READING_AGE_US = 1_500_000  # it is taken a tick early, and looks back up to a second
+_HABIT_TICKS = 30
 _FAULTS_KEPT = 8
 _SLOW_KEPT = 6
 _LINES_KEPT = 16
@@ -58,10 +57,16 @@ def fold_lines(rank: RankState, lines: Lines) -> None:
 
 def fold_stream(rank: RankState, tick: RankTick) -> None:
     rank.stream = view = tick.stream
-    if view is not None and rank.warm_up_us is not None and any(span.steps or span.batches for span in tick.spans):
-        seen = (view.ahead, view.launch_gaps, view.hidden_data_wait)
-        earlier = seen if rank.habits is None else astuple(rank.habits)
-        rank.habits = StreamHabits(*(round(0.7 * old + 0.3 * new, 3) for old, new in zip(earlier, seen, strict=True)))
+    trained = rank.tally.steady_us > _GPU_READING_AGE_US and any(span.steps or span.batches for span in tick.spans)
+    if view is not None and trained:
+        old = rank.habits or StreamHabits()
+        weight = 1 / min(old.ticks + 1, _HABIT_TICKS)
+        rank.habits = StreamHabits(
+            round(old.ahead + weight * (view.ahead - old.ahead), 3),
+            round(old.launch_gaps + weight * (view.launch_gaps - old.launch_gaps), 3),
+            round(old.hidden_data_wait + weight * (view.hidden_data_wait - old.hidden_data_wait), 3),
+            old.ticks + 1,
+        )
 
 
 def fold_memory(rank: RankState) -> None:

@@ -90,11 +90,12 @@ class LoaderState(Struct, omit_defaults=True, gc=False):
 
 
 class StreamHabits(Struct, omit_defaults=True, gc=False, frozen=True):
-    """The shares of a `StreamView`, smoothed over the ticks in which the rank trained."""
+    """The shares of a `StreamView`, averaged over about the last 30 ticks in which the rank trained."""
 
     ahead: float = 0
     launch_gaps: float = 0
     hidden_data_wait: float = 0
+    ticks: int = 0
 
 
 class RankState(Struct, omit_defaults=True, gc=False):

@@ -33,7 +33,7 @@ def install() -> None:
                 before = functools.partial(_enter_launch, OPS.index(op))
                 wrap(feature, Target("torch.distributed", f"ProcessGroup.{method}"), before, _leave_launch)
     wrap(feature, Target("torch.distributed", "Work.wait"), _enter_wait, leave)
-    wrap(feature, private.START_BATCH, lambda args, kwargs: _batched.append([]) if can_block() else None)
+    wrap(feature, private.START_BATCH, lambda args, kwargs: can_block() or None, _begin_batch)
     wrap(feature, private.END_BATCH, lambda args, kwargs: _batched.pop() if _batched else None, _end_batch)
     wrap(feature, Target("torch.distributed", "init_process_group"), _enter_rendezvous, _leave_rendezvous)
     side_streams.install(can_block, enter, leave)
@@ -97,6 +97,11 @@ def _leave_launch(token: tuple[int, Any, groups.Group, int], work: Any) -> None:
     else:
         _launched[work] = _unwaited[0] = rank.sync
         rank.switch(phase)
+
+
+def _begin_batch(token: bool, result: object) -> None:
+    if result is not RAISED:
+        _batched.append([])
 
 
 def _end_batch(calls: list[SyncFields], work: Any) -> None:

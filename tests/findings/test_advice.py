@@ -1,0 +1,54 @@
+"""A fix must work if it is followed, in this job's version of torch and on its backend."""
+
+import pytest
+from generated_job import GeneratedNode
+
+from ddptop.findings.diagnose import diagnose
+from ddptop.model.model import Model
+from ddptop.wire import codes
+from ddptop.wire.samples import Frame, Group, JobFacts, Now, RankFacts, RankTick, Span, Stack, Sync, Tick
+
+SAVING = [Frame("/site-packages/torch/serialization.py", 1, "save"), Frame("/job/train.py", 9, "main", True)]
+
+
+def only_fix(ticks):
+    model = Model()
+    for tick in ticks:
+        model.apply(tick)
+    (found,) = diagnose(model.snapshot()).findings
+    return found.fix
+
+
+@pytest.mark.parametrize(("version", "offered"), [("2.5.1+cu121", False), ("2.6.0", True), ("2.13.0+cpu", True)])
+def test_in_order_is_offered_where_torch_has_it(version, offered):
+    ticks = list(GeneratedNode(stall_every_s=10).ticks(20))
+    for facts in (facts for tick in ticks for facts in tick.facts):
+        facts.torch = version
+    assert ("in_order=False" in only_fix(ticks)) == offered
+
+
+def saving(savers, backend):
+    """Two ranks, of which these save for half of each second."""
+    facts = [RankFacts(rank, world_size=2, groups=[Group(1, "0", [(0, 1)], backend)]) for rank in range(2)]
+    for second in range(1, 20):
+        tick = Tick("node", 10**15 + second * 10**6, job=JobFacts("job"), facts=facts)
+        for rank in range(2):
+            us = [0] * (codes.BLOCKED + 1)
+            us[codes.FORWARD] = us[codes.HOST if rank in savers else codes.BLOCKED] = 500_000
+            span = Span(tuple(us), 1, 1, Sync(1, second, "gradients"))
+            tick.ranks.append(RankTick(rank, second, second, [span], Now(codes.FORWARD, 0, (0,))))
+        tick.stacks = [Stack(rank, SAVING) for rank in savers]
+        yield tick
+
+
+@pytest.mark.parametrize(
+    ("savers", "backend", "said", "unsaid"),
+    [
+        ([0], "cpu:gloo,cuda:nccl", "background thread", "async_save"),
+        ([0, 1], "cpu:gloo,cuda:nccl", "async_save on every rank", "init_process_group"),
+        ([0, 1], "cuda:nccl", 'init_process_group("cpu:gloo,cuda:nccl")', "background thread"),
+    ],
+)
+def test_async_save_is_offered_only_with_what_it_needs(savers, backend, said, unsaid):
+    fix = only_fix(saving(savers, backend))
+    assert said in fix and unsaid not in fix
