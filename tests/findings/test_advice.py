@@ -1,10 +1,11 @@
 """A fix must work if it is followed, in this job's version of torch and on its backend."""
 
 import pytest
-from generated_job import GeneratedNode
+from harness import FIXTURES
 
 from ddptop.findings.diagnose import diagnose
 from ddptop.model.model import Model
+from ddptop.timeline.sources import open_recording
 from ddptop.wire import codes
 from ddptop.wire.samples import Frame, Group, JobFacts, Now, RankFacts, RankTick, Span, Stack, Sync, Tick
 
@@ -21,10 +22,11 @@ def only_fix(ticks):
 
 @pytest.mark.parametrize(("version", "offered"), [("2.5.1+cu121", False), ("2.6.0", True), ("2.13.0+cpu", True)])
 def test_in_order_is_offered_where_torch_has_it(version, offered):
-    ticks = list(GeneratedNode(stall_every_s=10).ticks(20))
+    ticks = list(open_recording(FIXTURES / "format-1").ticks(0))
     for facts in (facts for tick in ticks for facts in tick.facts):
         facts.torch = version
-    assert ("in_order=False" in only_fix(ticks)) == offered
+    fix = only_fix(ticks)
+    assert ("the samples that are slow" in fix, "in_order=False" in fix) == (True, offered)
 
 
 def saving(savers, backend):

@@ -172,7 +172,7 @@ def test_the_view_does_not_grow_with_the_ranks(tmp_path):
 
 
 @pytest.mark.parametrize("stray", [{"ts": 0}, {"ts": 2 * EPOCH_US}, {"dur": 1e15}], ids=["zero", "far", "endless"])
-@pytest.mark.parametrize("count", [1, 30])
+@pytest.mark.parametrize("count", [1, 2, 30])
 def test_kernels_with_impossible_times_are_left_out(tmp_path, stray, count):
     sound = [event for number in range(400) for event in step(number, 1000 * number)]
     expected = phase_totals(read_traces([write(tmp_path / "sound.json", sound)]), 0)

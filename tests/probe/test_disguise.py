@@ -26,3 +26,19 @@ def test_a_process_group_that_is_written_in_python_works_as_without_the_probe(sa
     report = sandbox.record(python(HERE / "python_group_job.py"))
     assert sandbox.last.stdout == bare.stdout
     assert "Probe: timing the collectives of Group is off: it is written in Python" in report["notices"]
+
+
+def test_a_torch_function_mode_hears_of_the_jobs_own_calls_alone(sandbox):
+    script = (
+        "import torch\n"
+        "class Told(torch.overrides.TorchFunctionMode):\n"
+        "    def __torch_function__(self, function, types, args=(), kwargs=None):\n"
+        "        print(function.__name__)\n"
+        "        return function(*args, **kwargs or {})\n"
+        "model, loader = torch.nn.ReLU(), torch.utils.data.DataLoader(torch.ones(6, 2), 2)\n"
+        "with Told():\n"
+        "    for batch in loader: model(batch)\n"
+    )
+    bare = sandbox.call(python("-c", script)).stdout
+    sandbox.record(python("-c", script))
+    assert sandbox.last.stdout == bare != ""

@@ -114,3 +114,8 @@ def test_a_parent_that_ignores_sigchld_changes_nothing(sandbox):
         "run", "--", sys.executable, "-c", script, preexec_fn=lambda: signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     )
     assert (done.returncode, done.stdout, "Traceback" in done.stderr) == (7, "SIG_IGN\n", False)
+
+
+def test_the_c_locale_stays_as_it_was_given(sandbox):
+    done = sandbox.ddptop("run", "--", "sh", "-c", "echo $LC_CTYPE", env={"LC_CTYPE": "C", "LC_ALL": "", "LANG": ""})
+    assert done.stdout == "C\n"

@@ -8,6 +8,7 @@ import pytest
 from harness import DDPTOP, python, until
 from tmux_terminal import Terminal
 
+from ddptop.collect import jobs
 from ddptop.collect.output import KEPT_BYTES
 
 WAIT = "import os, time\nwhile not os.path.exists('go'): time.sleep(0.05)\n"
@@ -26,10 +27,11 @@ def under_the_screen(sandbox, script, before=""):
     ("script", "prompt", "typed", "answer"),
     [
         ("print('got', repr(input('Overwrite? ')))", "Overwrite?", ["quite", "Enter"], "got 'quite'"),
+        ("import readline; breakpoint()", "(Pdb)", ["p 6 * 7", "Enter", "c", "Enter"], "42"),
         ("breakpoint()", "(Pdb)", ["p 6 * 7", "Enter", "c", "Enter"], "42"),
         ("os.system('echo Name:; read name; echo got $name')", "Name:", ["y", "Enter"], "got y"),
     ],
-    ids=["input", "breakpoint", "a shell"],
+    ids=["input", "readline", "breakpoint", "a shell"],
 )
 def test_a_job_that_reads_its_terminal_gets_it_whole(sandbox, script, prompt, typed, answer):
     terminal = under_the_screen(sandbox, script)
@@ -41,7 +43,7 @@ def test_a_job_that_reads_its_terminal_gets_it_whole(sandbox, script, prompt, ty
 def test_a_password_is_not_echoed_and_the_next_prompt_works(sandbox):
     script = "import getpass\nsecret = getpass.getpass()\ntime.sleep(1)\nprint(len(secret), repr(input('Next? ')))"
     terminal = under_the_screen(sandbox, script)
-    terminal.shows("reads the terminal")
+    terminal.shows("reads the terminal", "for a password")
     terminal.type("swordfish", "Enter")
     terminal.shows("Next?")
     terminal.type("yex", "BSpace", "s", "Enter")
@@ -53,11 +55,17 @@ def test_output_needs_no_temporary_folder_and_takes_bounded_memory(sandbox):
     script = "for _ in range(100): print(' ' * 1_000_000, end='\\r')\nopen('printed', 'w').write(str(os.getpid()))\n"
     terminal = under_the_screen(sandbox, script + WAIT.replace("go", "end") + "print('done')", "TMPDIR=/dev/full ")
     pid = until(lambda: (sandbox.folder / "printed").exists() and sandbox.read("printed"))
-    assert os.readlink(f"/proc/{pid}/fd/1").startswith("/memfd:")
-    until(lambda: 512 * os.stat(f"/proc/{pid}/fd/1").st_blocks < 1.1 * KEPT_BYTES, "the log to shrink")
+    log = jobs.load(str(next(sandbox.runtime.iterdir()))).output
+    assert os.readlink(log).startswith("/memfd:")
+    until(lambda: 512 * os.stat(log).st_blocks < 1.1 * KEPT_BYTES, "the log to shrink")
     assert psutil.Process(int(pid)).is_running()
     (sandbox.folder / "end").touch()
     terminal.shows("done", "status=0")
+
+
+def test_the_jobs_output_is_a_terminal_that_can_be_opened_again(sandbox):
+    script = "print(tuple(os.get_terminal_size()))\nos.system('echo second >/dev/stderr; echo third | tee /dev/stdout')"
+    under_the_screen(sandbox, script).shows("(80, 24)\nsecond\nthird\nthird\n", "status=0")
 
 
 def test_under_a_limit_on_file_size_the_job_keeps_the_terminal(sandbox):

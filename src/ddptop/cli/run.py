@@ -134,10 +134,12 @@ class _Watcher:
             )
         finally:
             live.close()
-        terminal.hand_over()
+        secret = terminal.hand_over()
         if started.process.poll() is None:
             how = "reads the terminal, so the screen has closed" if terminal.wanted else "goes on"
             say(f"job {started.job.id} {how}. Ctrl-C ends it, and `ddptop attach` in another terminal shows it.")
+            if secret:
+                say("the screen hid its prompt, which may be for a password. Type the answer, and Enter.")
 
     def mend_terminal(self) -> None:
         if self._terminal is not None:

@@ -53,7 +53,7 @@ class Collector:
         self._windows = Windows(job)
         self._injection = Injection(job.folder)
         self._watched = time.monotonic()
-        self._tail = Tail(job.pid)
+        self._tail = Tail(job.output or f"/proc/{job.pid}/fd/1")
         self._output: deque[str] = deque(maxlen=_OUTPUT_KEPT)
         self._server = Server(job.folder, self._welcome, self._handle)
         self._told_to_end: End | None = None

@@ -23,8 +23,8 @@ def trim(fd: int) -> None:
 
 
 class Tail:
-    def __init__(self, pid: int) -> None:
-        self._link = f"/proc/{pid}/fd/1"
+    def __init__(self, link: str) -> None:
+        self._link = link
         self._offset = 0
         self._partial = b""
 

@@ -117,7 +117,7 @@ def _in_place(events: list[Event]) -> list[Event]:
     gaps = np.diff(ordered) > np.where(ordered[:-1] == 0, _AFTER_ZERO_US, _APART_US)
     cluster = np.searchsorted(ordered[1:][gaps], starts, "right")
     sizes = np.bincount(cluster)
-    sound = (sizes[cluster] > max(1, sizes.max() // 100)) | (sizes[cluster] == sizes.max())
+    sound = (sizes[cluster] > max(2, sizes.max() // 20)) | (sizes[cluster] == sizes.max())
     if (gaps & (ordered[:-1] == 0)).any():  # however many there are
         sound = np.where(starts == 0, False, sound | (sizes[cluster] == sizes[cluster[starts != 0]].max()))
     sound &= np.array([event.dur for event in events], np.float64) < _LONGEST_US

@@ -59,7 +59,7 @@ class NotATrace(BadTrace):
 def files_in(folder: Path) -> list[Path]:
     """The folder's files, and those of its subfolders if it holds no trace itself."""
     entries = _entries(folder)
-    files = [entry for entry in entries if entry.is_file()]
+    files = [entry for entry in entries if entry.is_file() or not entry.exists()]  # a broken link is told of
     if not any(map(begins_like_trace, files)):
         files += [file for entry in entries if entry.is_dir() for file in _entries(entry) if file.is_file()]
     return files

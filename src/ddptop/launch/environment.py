@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 import os
+import re
 from pathlib import Path
 
-from ..wire.debug import dropped
+from ..wire.debug import ignoring
 from ..wire.runtime import BOOT_FOLDER, JOB_VARIABLE
 
 
 def as_received() -> dict[str, str]:
-    """Python adds LC_CTYPE to its own environment in the C locale. The job must not inherit that."""
+    """Python sets LC_CTYPE in its own environment in the C locale. The job must not inherit that."""
     environment = dict(os.environ)
-    try:
-        if b"\0LC_CTYPE=" not in b"\0" + Path("/proc/self/environ").read_bytes():
+    with ignoring(OSError):
+        given = re.search(b"\0LC_CTYPE=([^\0]*)", b"\0" + Path("/proc/self/environ").read_bytes())
+        if given:
+            environment["LC_CTYPE"] = os.fsdecode(given[1])
+        else:
             environment.pop("LC_CTYPE", None)
-    except OSError:
-        dropped()
     return environment
 
 

@@ -62,8 +62,6 @@ def start(
         log = None
         with ignoring(OSError):  # the job then keeps the terminal
             log = Log(job.id) if capture and can_capture() else None
-        if log is not None:
-            variables.setdefault("PYTHONUNBUFFERED", "1")  # as on the terminal that it would have had
         relay = Relay()
         process = _spawn(command, environment.with_probe(variables, job.folder), log, relay)
     except BaseException:
@@ -71,7 +69,8 @@ def start(
         raise
     relay.aim(process.pid)
     if log is not None:
-        log.keep_bounded()
+        log.begin()
+        job = replace(job, output=log.path)
     job = replace(job.started_as(process.pid, os.getpid()), max_bytes=max_bytes, profile_every_s=profile_every_s)
     return Started(job, process, relay, log)
 

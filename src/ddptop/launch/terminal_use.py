@@ -24,18 +24,20 @@ class TerminalUse:
         """Ask often while the screen is open. The screen itself reads only keys that have come, so never waits."""
         with ignoring(OSError, termios.error):
             settings, is_read = termios.tcgetattr(self._fd), self._is_read()
-            self._screens = self._screens or settings
-            self.wanted |= (is_read and self._was_read) or settings != self._screens
+            if self._screens is None and settings != self._usual:
+                self._screens = settings
+            self.wanted |= (is_read and self._was_read) or settings not in (self._screens, self._usual)
             self._was_read = is_read
         return self.wanted
 
-    def hand_over(self) -> None:
-        """Call once the screen has closed. A prompt for a password turns echo off, which must outlast that."""
-        if self.wanted and self._asks_for_password():
+    def hand_over(self) -> bool:
+        """Call once the screen has closed. True at a prompt for a password, whose echo must stay off."""
+        if secret := self.wanted and self._asks_for_password():
             with ignoring(termios.error):
                 quiet = termios.tcgetattr(self._fd)
                 quiet[_FLAGS] &= ~termios.ECHO
                 termios.tcsetattr(self._fd, termios.TCSANOW, quiet)
+        return secret
 
     def mend(self) -> None:
         """Such a prompt then restores the settings that it found, which were the screen's."""

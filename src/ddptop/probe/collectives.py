@@ -64,7 +64,8 @@ def _enter_launch(op: int, args: Args, kwargs: object) -> tuple[int, Any, groups
         return None
     group = groups.known(args[0])
     seq = group.seq(args[0])
-    nbytes = _nbytes(args[1]) if len(args) > 1 else 0
+    with private.unobserved():
+        nbytes = _nbytes(args[1]) if len(args) > 1 else 0
     if op in (_SEND, _RECV):
         peer = args[2] if len(args) > 3 else -1
         sync = (group.key, group.members[peer] if 0 <= peer < len(group.members) else -1, op, nbytes)

@@ -128,7 +128,8 @@ def _meet_model(model: int, module: Any) -> None:
 
 def _leave_forward(token: Token, result: Any) -> None:
     phase, model = token
-    _state.has_loss = not result.ndim if type(result) is Tensor else _holds_loss(result)
+    with private.unobserved():
+        _state.has_loss = not result.ndim if type(result) is Tensor else _holds_loss(result)
     if rank.steps or rank.facts["loaders"] or model != _state.first_model:
         rank.switch(phase)
     else:  # with neither a loader nor an optimizer, each call of the model is a batch

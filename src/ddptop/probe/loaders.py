@@ -199,9 +199,11 @@ def _leave_next(token: tuple[int, _Entry, int], batch: object) -> None:
         rank.end_span(phase)
         return
     rank.batches += 1
-    rank.end_span(phase, False, first_tensor_size(batch))
+    with private.unobserved():
+        rank.end_span(phase, False, first_tensor_size(batch))
     if entry.current is not None:
-        entry.current["hashes"].append(fingerprint(batch))
+        with private.unobserved():
+            entry.current["hashes"].append(fingerprint(batch))
         if len(entry.current["hashes"]) >= entry.hashes_wanted:
             _end_fingerprints(entry)
         rank.leave_out()

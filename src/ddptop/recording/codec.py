@@ -30,15 +30,28 @@ class Damaged(Exception):
     """The bytes are not what `pack` makes of the type asked for, or they pass `MAX_UNPACKED_BYTES`."""
 
 
+class _TooLarge(Damaged):
+    pass
+
+
+def is_too_large(data: bytes) -> bool:
+    """For a reader, whose limit is on what the bytes expand to, as well as on their own size."""
+    try:
+        _expand(data)
+    except Damaged as error:
+        return isinstance(error, _TooLarge) or len(data) > MAX_UNPACKED_BYTES
+    return len(data) > MAX_UNPACKED_BYTES
+
+
 def pack(value: object) -> bytes:
     return compress(encode(value))
 
 
 def unpack(data: bytes, kind: type[T]) -> T:
-    return decode(expand(data), kind)
+    return decode(_expand(data), kind)
 
 
-def expand(data: bytes) -> bytes:
+def _expand(data: bytes) -> bytes:
     return _expand_xz(data) if data.startswith(_XZ_MAGIC) else _expand_zlib(data)
 
 
@@ -95,7 +108,7 @@ def _expand_xz(data: bytes) -> bytes:
 
 def _whole(data: bytes, ended: bool) -> bytes:
     if len(data) > MAX_UNPACKED_BYTES:
-        raise Damaged(f"expands to more than {MAX_UNPACKED_BYTES >> 20} MiB")
+        raise _TooLarge(f"expands to more than {MAX_UNPACKED_BYTES >> 20} MiB")
     if not ended:
         raise Damaged("cut short")
     return data

@@ -8,11 +8,10 @@ import time
 from collections import deque
 from pathlib import Path
 
-from ..wire.debug import ignoring
 from ..wire.samples import Tick
 from ..wire.text import printable
 from . import segment
-from .codec import MAX_UNPACKED_BYTES, Damaged, compress, encode, expand
+from .codec import MAX_UNPACKED_BYTES, compress, encode, is_too_large
 from .store import Entry, Store
 
 MAX_QUEUED_BYTES = 8 << 20  # about 90 minutes of 8 ranks
@@ -61,7 +60,7 @@ class Writer:
         for kind, payload in ((segment.INCIDENTS, incidents), (segment.STATE, state)):
             if not payload:
                 continue
-            if _is_readable(payload):
+            if not is_too_large(payload):
                 self._enqueue(Entry(attempt, segment.Chunk(kind, at_us, at_us, payload)))
             else:
                 self._lose(kind, "a summary was too large to store")
@@ -189,13 +188,6 @@ class Writer:
                     self._drop_all()
                     return
                 self._changed.wait_for(lambda: self._closing, RETRY_S)
-
-
-def _is_readable(payload: bytes) -> bool:
-    """A reader's limit is on what a chunk expands to, as well as on its own size."""
-    with ignoring(Damaged):
-        return len(payload) <= segment.MAX_PAYLOAD_BYTES and bool(expand(payload))
-    return False
 
 
 def _weight(entry: Entry) -> int:

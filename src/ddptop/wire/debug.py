@@ -45,8 +45,11 @@ def _log_error(what: str, error: BaseException) -> None:
     site = (type(error), trace and (trace.tb_frame.f_code, trace.tb_lineno), what)
     count = _counts[site] = _counts.get(site, 0) + 1
     if count <= _REPEATS or not count & (count - 1):
-        told = "".join(traceback.format_exception(type(error), error, trace))
-        log(f"{what}{f' ({count} times)' if count > 1 else ''}:\n{told}")
+        what += f" ({count} times)" * (count > 1)
+        if isinstance(error, OSError) and trace:  # a file or process that is not there is routine, and gets one line
+            log(f"{what} at {trace.tb_frame.f_code.co_filename}:{trace.tb_lineno}: {error}")
+        else:
+            log(f"{what}:\n" + "".join(traceback.format_exception(type(error), error, trace)))
 
 
 class ignoring:
