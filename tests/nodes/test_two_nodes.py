@@ -57,7 +57,7 @@ def by_hosts(job, *arguments):
 
 
 def over_ssh(job):
-    cluster = Cluster({host: partial(RelayPipe, [str(job.sshd.ssh), host], None) for host in ("n1", "n2")})
+    cluster = Cluster({host: partial(RelayPipe, [str(job.sshd.ssh), host], job.here.id) for host in ("n1", "n2")})
     cluster.connect(180)
     return cluster
 
@@ -79,7 +79,7 @@ def test_attach_on_one_node_merges_the_folder_and_gets_the_far_line(job):
     live.close()
     assert line.line == line_of(JOB, "slow")
     assert_blames_the_far_rank(job.near.report(job.here.id))
-    assert "Rank 1 comes late" in job.far.ddptop("attach", job.far.listed()[0]["id"], "--once").stdout
+    assert "Rank 1 comes late" in job.far.ddptop("attach", job.here.id, "--once").stdout
 
 
 def test_a_node_alone_blames_nobody_and_says_who_is_unseen(job):
@@ -153,7 +153,7 @@ def test_a_hang_on_the_far_node_is_named_both_ways(job):
     (job.far.folder / "hang").touch()
     try:
         by_folder = job.near.report_when(lambda report: (finding(report, "hang") or {}).get("where"), job.out)
-        through_ssh = json.loads(by_hosts(job, "report", "--hosts", "n1,n2", "--json"))
+        through_ssh = json.loads(by_hosts(job, "report", job.here.id, "--hosts", "n1,n2", "--json"))
     finally:
         (job.far.folder / "hang").unlink()
         (job.far.folder / "gate").write_text("")

@@ -20,7 +20,7 @@ with contextlib.suppress(ImportError):
 
 
 def is_ours(value):
-    origin = value.__globals__["__name__"] if inspect.isfunction(value) else type(value).__module__
+    origin = value.__globals__.get("__name__") if inspect.isfunction(value) else type(value).__module__
     return str(origin).startswith("_ddptop")
 
 
