@@ -22,6 +22,7 @@ from .tally import Tally, copy_of, share_of_waits
 
 _BEAT_US = 1_000_000
 _JITTER_US = 300_000  # a tick may come this early; among many nodes, another follows at once
+_FLIGHT_STALL_US = 2_000_000
 _MARK_US = 30_000_000
 _MARK_STEPS = 8
 _STEP_TIMES_KEPT = 200
@@ -175,7 +176,8 @@ class Model:
         readings.fold_memory(rank)
 
     def _take_flight(self, rank: RankState, flight: Flight) -> None:
-        rank.flight, rank.flight_called_at = flight.pending, flight.called_at
+        if rank.now and rank.now.for_us >= _FLIGHT_STALL_US:  # or the stall that it shows has ended since
+            rank.flight, rank.flight_called_at = flight.pending, flight.called_at
         for sync in flight.pending:
             rank.entered[sync.group] = max(sync.seq, rank.entered.get(sync.group, 0))
 

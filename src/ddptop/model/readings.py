@@ -131,7 +131,7 @@ def _rate_gpus(node: NodeState, tick: Tick, worked: bool) -> None:
 
 def _note_waiting_gpu(rank: RankState, node: NodeState) -> None:
     now = rank.now
-    if now and now.for_us > _GPU_READING_AGE_US and (rank.waiting or now.phase == BLOCKED):
+    if now and now.for_us > _GPU_READING_AGE_US and (now.phase == BLOCKED or (rank.waiting and rank.flight)):
         for gpu in node.gpus.values():
             if gpu.facts.uuid in rank.facts.gpus[:1] or any(each.pid == rank.facts.pid for each in _processes(gpu)):
                 gpu.while_waiting = gpu.reading
