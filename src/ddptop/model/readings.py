@@ -6,7 +6,7 @@ from collections import Counter
 from operator import add
 
 from ..wire.codes import BLOCKED
-from ..wire.samples import Frame, GpuProcess, GpuReading, Lines, LoaderTick, RankTick, Tick
+from ..wire.samples import Frame, GpuReading, Lines, LoaderTick, RankTick, Tick
 from .spans import loader_of, loader_tally
 from .state import GpuState, LineCounts, NodeState, RankState, StreamHabits
 from .tally import bucket_of
@@ -20,7 +20,6 @@ _LINES_KEPT = 16
 _LINE_SAMPLES = 1000  # beyond this, older samples fade
 _MEMORY_STEPS_US = (3_000_000, 300_000_000)
 _MEMORY_POINTS = 7
-_IDLE_PCT = 10
 _THERMAL_BITS = 0x20 | 0x40
 _HARDWARE_BITS = 0x8 | 0x80
 
@@ -121,24 +120,25 @@ def _rate_gpus(node: NodeState, tick: Tick, worked: bool) -> None:
         gpu, pct = node.gpus.get(reading.gpu), reading.utilization_pct
         if gpu is None or pct is None:
             continue
-        count, total, squares, idle = gpu.unrated
-        gpu.unrated = count + 1, total + pct, squares + pct**2, idle + (pct < _IDLE_PCT)
+        count, total, squares = map(add, gpu.unrated, (1, pct, pct**2))
         if worked:
-            sums = gpu.rated, gpu.utilization_pct, gpu.utilization_squares, gpu.idle
-            gpu.rated, gpu.utilization_pct, gpu.utilization_squares, gpu.idle = map(add, sums, gpu.unrated)
-            gpu.unrated = (0, 0, 0, 0)
+            gpu.rated += count
+            gpu.utilization_pct += total
+            gpu.utilization_squares += squares
+        gpu.unrated = (0, 0, 0) if worked else (count, total, squares)
 
 
 def _note_waiting_gpu(rank: RankState, node: NodeState) -> None:
     now = rank.now
     if now and now.for_us > _GPU_READING_AGE_US and (now.phase == BLOCKED or (rank.waiting and rank.flight)):
-        for gpu in node.gpus.values():
-            if gpu.facts.uuid in rank.facts.gpus[:1] or any(each.pid == rank.facts.pid for each in _processes(gpu)):
-                gpu.while_waiting = gpu.reading
+        named = [gpu for gpu in node.gpus.values() if gpu.facts.uuid in rank.facts.gpus[:1]]
+        for gpu in named + gpus_by_pid(rank.facts.pid, node):
+            gpu.while_waiting = gpu.reading
 
 
-def _processes(gpu: GpuState) -> tuple[GpuProcess, ...]:
-    return gpu.reading.processes if gpu.reading else ()
+def gpus_by_pid(pid: int | None, node: NodeState) -> list[GpuState]:
+    """Without a UUID from inside the rank, or with that of a MIG slice, NVML's process lists must do."""
+    return [gpu for gpu in node.gpus.values() if gpu.reading and any(each.pid == pid for each in gpu.reading.processes)]
 
 
 def _count_gpu(gpu: GpuState, reading: GpuReading) -> None:

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from ..wire.profiles import Profile
 from ..wire.samples import Frame, Group, JobFacts, LoaderFacts, Now, RankFacts, Sync, Usage, WorkerRow
-from . import incidents, tear_down, waits
+from . import incidents, readings, tear_down, waits
 from .groups import Groups
 from .periods import Period
 from .state import (
@@ -139,7 +139,7 @@ def take_snapshot(
             chains[key] = waits.chain_ends(lambda each: state.ranks[each].waits_for, key) or rank.waits_for
         node = nodes.get(rank.node) or NodeState()
         gpus = [gpu for uuid in rank.facts.gpus if (gpu := by_uuid.get((rank.node, uuid)))]
-        ranks[number] = _rank(rank, node, gpus or _gpus_by_pid(rank.facts.pid, node), chains[key], now_us)
+        ranks[number] = _rank(rank, node, gpus or readings.gpus_by_pid(rank.facts.pid, node), chains[key], now_us)
     return Snapshot(
         job=state.job or JobFacts(""),
         attempt=state.attempt,
@@ -210,8 +210,3 @@ def _loaders(rank: RankState) -> list[Loader]:
         Loader(by_id.get(number) or LoaderFacts(number), replace(states.get(number) or LoaderState()))
         for number in sorted(by_id.keys() | states.keys())
     ]
-
-
-def _gpus_by_pid(pid: int | None, node: NodeState) -> list[GpuState]:
-    """Without a UUID from inside the rank, or with that of a MIG slice, NVML's process lists must do."""
-    return [gpu for gpu in node.gpus.values() if gpu.reading and any(each.pid == pid for each in gpu.reading.processes)]

@@ -155,8 +155,7 @@ class GpuState(Struct, omit_defaults=True, gc=False):
     rated: int = 0  # those with a utilisation
     utilization_pct: int = 0
     utilization_squares: int = 0
-    idle: int = 0
-    unrated: tuple[int, int, int, int] = (0, 0, 0, 0)  # for those four, once it is known not to be tear-down
+    unrated: tuple[int, int, int] = (0, 0, 0)  # for those three, once it is known not to be tear-down
     thermal: int = 0
     hardware: int = 0
     slowed_mhz: int = 0
