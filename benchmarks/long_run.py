@@ -18,11 +18,11 @@ from terminal import Terminal
 
 from ddptop.cli.screen import tune_interpreter
 from ddptop.model.model import Model
+from ddptop.playback.opening import open_recording
+from ddptop.playback.timeline import Timeline
 from ddptop.present import overview, rank_rows
+from ddptop.recorder.memory import Recorder
 from ddptop.recording.writer import Writer
-from ddptop.timeline.keeper import Recorder
-from ddptop.timeline.sources import open_recording
-from ddptop.timeline.timeline import Timeline
 
 DAY_S = 86_400
 STALL_EVERY_S = 600

@@ -16,13 +16,13 @@ from generated_job import RANKS_PER_NODE, START_US, GeneratedNode
 from terminal import Terminal
 
 from ddptop.cli import screen
+from ddptop.cluster.cluster import Cluster
+from ddptop.cluster.pipes import Pipe
 from ddptop.collect.protocol import Update, Welcome, frame
 from ddptop.collect.server import Server
 from ddptop.model.state import State
+from ddptop.playback.timeline import Timeline
 from ddptop.recording.codec import pack
-from ddptop.timeline.cluster import Cluster
-from ddptop.timeline.pipes import Pipe
-from ddptop.timeline.timeline import Timeline
 from ddptop.wire.runtime import socket_address
 
 PAST_S = 10

@@ -156,10 +156,5 @@ def warnings_of(report):
     return [each for each in report["findings"] if each["severity"] != "info"]
 
 
-def faults_of(report):
-    """For a live job. On a loaded machine gloo's threads queue for a core, and then any transfer is slow."""
-    return [each for each in warnings_of(report) if each["cause"] != "transfer"]
-
-
 def finding(report, code):
     return next((each for each in report["findings"] if each["code"] == code), None)

@@ -5,7 +5,7 @@ from harness import FIXTURES
 
 from ddptop.findings.diagnose import diagnose
 from ddptop.model.model import Model
-from ddptop.timeline.sources import open_recording
+from ddptop.playback.opening import open_recording
 from ddptop.wire import codes
 from ddptop.wire.samples import Frame, Group, JobFacts, Now, RankFacts, RankTick, Span, Stack, Sync, Tick
 

@@ -8,8 +8,8 @@ from harness import FIXTURES, warnings_of
 
 from ddptop.findings.diagnose import diagnose
 from ddptop.model.model import Model
+from ddptop.playback.opening import open_recording
 from ddptop.present.report import report
-from ddptop.timeline.sources import open_recording
 
 RECORDINGS = FIXTURES / "scorecard"
 EXPECTED = {each.parent.name: json.loads(each.read_text()) for each in sorted(RECORDINGS.glob("*/expected.json"))}

@@ -7,7 +7,7 @@ import re
 
 import pytest
 from gpu_fixtures import HERE
-from harness import faults_of, printed, python, until
+from harness import printed, python, until, warnings_of
 
 
 @pytest.fixture(scope="module")
@@ -84,7 +84,7 @@ def test_an_open_window_yields_to_the_jobs_own_profiler(job):
 
 def test_windows_are_marked_and_raise_no_finding(job):
     window(job, "--steps", "2")
-    assert faults_of(job.report("job")) == []
+    assert warnings_of(job.report("job")) == []
 
     def marked():
         rows = csv.DictReader(job.ddptop("export", job.recording(), "--format", "csv", "-o", "-").stdout.splitlines())
@@ -119,6 +119,6 @@ def test_profile_every_keeps_recording_windows(sandbox):
     (sandbox.folder / "stop").touch()
     assert process.wait(120) == 0, sandbox.read("job.err")
     report = sandbox.report(sandbox.recording())
-    assert (faults_of(report), report["incidents"]) == ([], [])
+    assert (warnings_of(report), report["incidents"]) == ([], [])
     chatter = [line for line in sandbox.read("job.err").splitlines() if re.search("(?i)kineto|warn|STAGE", line)]
     assert [line for line in chatter if "comm-bound/transfer" not in line] == []

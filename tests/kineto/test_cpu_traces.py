@@ -6,8 +6,8 @@ import sys
 import pytest
 from made_traces import blocked_us, phase_totals, spans_of
 
-from ddptop.kineto.reader import read_profile
-from ddptop.kineto.ticks import read_traces
+from ddptop.importers.kineto.reader import read_profile
+from ddptop.importers.kineto.ticks import read_traces
 from ddptop.present.collectives import collective_rows
 from ddptop.present.figures import kernel_figures
 from ddptop.present.kernels import kernel_lines

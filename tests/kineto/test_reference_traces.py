@@ -8,9 +8,10 @@ from pathlib import Path
 
 import msgspec
 import pytest
+from harness import python
 from made_traces import blocked_us, phase_totals, spans_of
 
-from ddptop.kineto.ticks import read_traces
+from ddptop.importers.kineto.ticks import read_traces
 from ddptop.present.collectives import collective_rows
 from ddptop.present.figures import kernel_figures
 from ddptop.present.glyphs import in_ascii
@@ -116,3 +117,18 @@ def test_steps_follow_a_gpu_that_runs_behind_its_host():
 def test_two_jobs_are_not_mixed():
     with pytest.raises(UserError, match="different world sizes"):
         read_traces([TRACES / "hipgraph-decode-rocm", TRACES / "ddp-dlrm-8rank-v100"])
+
+
+@pytest.mark.parametrize(
+    ("name", "cause", "ranks", "published"), [("AR", "one-rank", [0], 0.49), ("ST", "stage", [6, 7], 0.15)]
+)
+def test_production_pipelines_get_their_published_stragglers(reference_data, sandbox, name, cause, ranks, published):
+    folder = reference_data / "pipelines"
+    assert not sandbox.call(python(folder / "to_kineto.py", folder / f"timeline-{name}.json.gz", name)).returncode
+    report = sandbox.report(name)
+    (found,) = [each for each in report["findings"] if each["ranks"]]
+    assert (found["code"], found["cause"], found["ranks"]) == ("slow-compute", cause, ranks)
+    assert found["cost"] == pytest.approx(published, abs=0.04)
+    caused_s = [rank["caused_wait_s"] for rank in report["ranks"]]
+    assert sum(caused_s[rank] for rank in ranks) > 0.95 * sum(caused_s)
+    assert abs(report["job"]["replay_error"]) < 0.03

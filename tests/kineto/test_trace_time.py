@@ -6,8 +6,8 @@ import pytest
 from harness import warnings_of
 from made_traces import EPOCH_US, all_reduce, blocked_us, host, kernel, note, phase_totals, spans_of, step, write
 
-from ddptop.kineto.reader import read_profile
-from ddptop.kineto.ticks import read_traces
+from ddptop.importers.kineto.reader import read_profile
+from ddptop.importers.kineto.ticks import read_traces
 from ddptop.present.collectives import collective_rows
 from ddptop.present.figures import kernel_figures
 from ddptop.present.kernels import kernel_lines

@@ -10,19 +10,19 @@ from types import SimpleNamespace
 
 import psutil
 import pytest
-from harness import DDPTOP, Sandbox, faults_of, finding, line_of, until
+from harness import DDPTOP, Sandbox, finding, line_of, until, warnings_of
 from jobs import free_port
 from loopback import JOB, Sshd, node_command, wrong_clock
 
+from ddptop.cluster.cluster import Cluster
+from ddptop.cluster.live import Live
+from ddptop.cluster.pipes import RelayPipe
+from ddptop.cluster.shared import Shared
 from ddptop.collect import jobs
 from ddptop.collect.protocol import Request
 from ddptop.findings.diagnose import diagnose
+from ddptop.playback.timeline import Timeline
 from ddptop.present.notices import notices_of
-from ddptop.timeline.cluster import Cluster
-from ddptop.timeline.live import Live
-from ddptop.timeline.pipes import RelayPipe
-from ddptop.timeline.shared import Shared
-from ddptop.timeline.timeline import Timeline
 
 
 @pytest.fixture(scope="module")
@@ -171,6 +171,6 @@ def test_the_closing_report_and_the_recording_cover_both_nodes(job):
     report = job.near.report(job.out)
     assert_blames_the_far_rank(report)
     assert report["job"]["state"] == "finished"
-    assert all(each["ranks"] == [1] for each in faults_of(report))
+    assert all(each["ranks"] == [1] for each in warnings_of(report))
     assert report["job"]["updated_at"] - report["job"]["started_at"] < 420
     until(lambda: not [each for each in job.far.processes() if each.status() != psutil.STATUS_ZOMBIE], "relays to end")

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from harness import faults_of, finding, line_of, python, torchrun, until
+from harness import finding, line_of, python, torchrun, until, warnings_of
 
 JOB = Path(__file__).with_name("bare_job.py")
 
@@ -44,7 +44,7 @@ def fault(box, name, gated=False):
 def hang_of(box, pid):
     report = box.report_when(lambda report: finding(report, "hang"), pid, "the hang")
     assert report["job"]["state"] == "hung"
-    (found,) = [each for each in faults_of(report) if each["code"] == "hang"]
+    (found,) = [each for each in warnings_of(report) if each["code"] == "hang"]
     return found["cause"], found["ranks"], found["workers"], found["where"] and found["where"]["line"]
 
 
@@ -65,7 +65,7 @@ def test_ls_lists_the_job_and_touches_nothing(box, pid):
 
 def test_a_healthy_job_shows_ranks_workers_and_an_estimate(box, pid):
     report = box.report_when(lambda report: all(len(each["workers"]) == 2 for each in report["ranks"]), pid)
-    assert (report["job"]["source"], report["job"]["state"], faults_of(report)) == ("outside", "running", [])
+    assert (report["job"]["source"], report["job"]["state"], warnings_of(report)) == ("outside", "running", [])
     for number, rank in enumerate(report["ranks"]):
         assert (rank["rank"], rank["clock"], rank["steps"]) == (number, "estimate", None)
         assert psutil.Process(rank["pid"]).environ()["RANK"] == str(number)
@@ -148,7 +148,7 @@ def test_spawned_ranks_and_tasks_with_no_launcher_each_make_one_job(sandbox):
     )
     report = sandbox.report("4711")
     assert [(rank["rank"], rank["pid"]) for rank in report["ranks"]] == [(2, tasks[1].pid), (3, tasks[0].pid)]
-    assert (report["job"]["world_size"], faults_of(report)) == (4, [])
+    assert (report["job"]["world_size"], warnings_of(report)) == (4, [])
 
 
 def test_the_workers_of_two_loaders_are_told_apart(sandbox):

@@ -5,7 +5,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
-from harness import faults_of, line_of, python, torchrun
+from harness import line_of, python, torchrun, warnings_of
 from packaging.version import Version
 
 needs_fsdp2 = pytest.mark.skipif(Version(version("torch")) < Version("2.6"), reason="FSDP2 came with torch 2.6")
@@ -27,7 +27,7 @@ def needing(module, *values):
 )
 def test_the_fault_is_named_with_its_rank_and_line(sandbox, name, code, marker):
     report = sandbox.record(torchrun(2, JOB, name) if name == "transformers" else python(JOB, name))
-    found = faults_of(report)[0]
+    found = warnings_of(report)[0]
     assert (found["code"], found["ranks"]) == (code, [1])
     assert (Path(found["where"]["file"]), found["where"]["line"]) == (JOB, line_of(JOB, marker))
     assert [rank["steps"] for rank in report["ranks"]] == [24, 24]
@@ -39,7 +39,7 @@ def test_blame_follows_the_chain_of_waits_through_two_groups(sandbox):
     report = sandbox.record(python(JOB, "groups"))
     caused = [rank["caused_wait_s"] for rank in report["ranks"]]
     assert caused[1] > 5 * max(caused[0], caused[2])
-    assert [(each["code"], each["ranks"]) for each in faults_of(report)] == [("slow-input", [1])]
+    assert [(each["code"], each["ranks"]) for each in warnings_of(report)] == [("slow-input", [1])]
 
 
 def test_send_and_recv_count_as_communication(sandbox):

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 import pytest
-from harness import PATIENCE_S, faults_of, finding, line_of, python, until
+from harness import PATIENCE_S, finding, line_of, python, until, warnings_of
 
 JOB = Path(__file__).with_name("loader_job.py")
 TWO_LOADERS = JOB.with_name("two_loaders_job.py")
@@ -58,7 +58,7 @@ def test_each_of_two_slow_loaders_is_blamed_on_its_own_line(sandbox):
     def lines(report):
         return {
             each["evidence"]["num_workers"]: each["where"]["line"]
-            for each in faults_of(report)
+            for each in warnings_of(report)
             if each["code"] == "slow-input" and each["where"]
         }
 

@@ -8,8 +8,8 @@ import pytest
 from harness import until
 
 from ddptop.collect import pyspy
-from ddptop.collect.outside.census import TorchProcess
 from ddptop.collect.outside.sampled import SampledRank
+from ddptop.collect.outside.scan import TorchProcess
 from ddptop.collect.stacks import Stacks
 
 

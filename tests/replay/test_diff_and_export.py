@@ -11,8 +11,8 @@ from generated_job import GeneratedNode
 from harness import FIXTURES
 
 from ddptop.model.model import Model
+from ddptop.recorder.memory import Recorder
 from ddptop.recording.writer import Writer
-from ddptop.timeline.keeper import Recorder
 
 STALLS, FIXED = FIXTURES / "format-1", FIXTURES / "stalls-fixed"
 PARTS = ("compute", "comm", "data_wait", "peer_wait", "host")

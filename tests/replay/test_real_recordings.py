@@ -6,14 +6,14 @@ from pathlib import Path
 
 from harness import JOBS, PATIENCE_S, python, torchrun, until
 
+from ddptop.cluster.live import Live
 from ddptop.collect import jobs
 from ddptop.findings.diagnose import diagnose
+from ddptop.playback.cursor import Cursor
+from ddptop.playback.opening import open_recording
 from ddptop.present.report import report
 from ddptop.recording import segment
 from ddptop.recording.codec import encode, unpack
-from ddptop.timeline.cursor import Cursor
-from ddptop.timeline.live import Live
-from ddptop.timeline.sources import open_recording
 
 SECRETS = {"argument": "hunter2-argument", "variable": "hunter2-variable", "output": "hunter2-output"}
 

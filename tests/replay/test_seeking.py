@@ -10,16 +10,16 @@ from harness import FIXTURES
 
 from ddptop.findings.diagnose import diagnose
 from ddptop.model.model import Model
+from ddptop.playback.cursor import Cursor
+from ddptop.playback.opening import open_recording
+from ddptop.playback.timeline import Timeline
 from ddptop.present import overview, rank_rows
 from ddptop.present.findings import findings_view
 from ddptop.present.loaders import loaders_view
 from ddptop.present.report import report
 from ddptop.present.stacks import stacks_view
+from ddptop.recorder.memory import Recorder
 from ddptop.recording.writer import Writer
-from ddptop.timeline.cursor import Cursor
-from ddptop.timeline.keeper import Recorder
-from ddptop.timeline.sources import open_recording
-from ddptop.timeline.timeline import Timeline
 from ddptop.wire.errors import UserError
 
 STALL_EVERY_S = 50
@@ -98,7 +98,7 @@ def test_thinning_keeps_the_totals_and_every_incident(tmp_path):
     timeline = Timeline(archive=open_recording(tmp_path))
     view = timeline.view()
     assert report(view.diagnosis) == whole
-    assert len(view.marks) == 1000 // STALL_EVERY_S - 1
+    assert len(view.incident_times) == 1000 // STALL_EVERY_S - 1
     assert any("thinned" in notice for notice in view.notices)
     timeline.go_to("100s")
     assert 0 < timeline.view().diagnosis.snapshot.steps < whole["ranks"][0]["steps"] / 4

@@ -6,8 +6,8 @@ import pytest
 from harness import FIXTURES
 from screen_text import viewing
 
-from ddptop.timeline.sources import open_recording
-from ddptop.timeline.timeline import Timeline
+from ddptop.playback.opening import open_recording
+from ddptop.playback.timeline import Timeline
 from ddptop.tui.panes import VIEWS
 
 

@@ -6,7 +6,7 @@ import argparse
 import sys
 
 from ..collect.protocol import Request
-from ..timeline.timeline import Timeline
+from ..playback.timeline import Timeline
 from ..wire.errors import UserError
 from . import screen
 from .targets import open_live

@@ -9,7 +9,7 @@ import time
 
 from ..collect import jobs
 from ..collect.collector import Collector
-from ..timeline.keeper import Keeper
+from ..recorder.memory import Memory
 from ..wire.debug import ignoring
 
 
@@ -17,13 +17,13 @@ def run(options: argparse.Namespace) -> int:
     job = jobs.load(options.folder)
     if job is None or not _take_lock(job):
         return 0
-    keeper = Keeper(job)
-    collector = Collector(job, keeper)
+    memory = Memory(job)
+    collector = Collector(job, memory)
     signal.signal(signal.SIGTERM, lambda number, frame: setattr(collector, "stopping", True))
     try:
         ended = collector.run()
     finally:
-        keeper.close()
+        memory.close()
     if ended and not job.has_launcher():
         job.remove()
     os._exit(0)  # a thread may be stuck in the driver or on a dead mount

@@ -6,9 +6,9 @@ import argparse
 import sys
 
 from ..findings.diagnose import diagnose
+from ..playback.cursor import Cursor
 from ..present import diff
 from ..present.report import dumps
-from ..timeline.cursor import Cursor
 from ..wire.errors import UserError
 from .targets import open_archive
 

@@ -10,10 +10,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TextIO
 
+from ..export.perfetto import write_perfetto
+from ..export.steps_csv import write_csv
 from ..model.unroll import unroll
-from ..present.perfetto import write_perfetto
-from ..present.steps_csv import write_csv
-from ..timeline.cursor import Cursor
+from ..playback.cursor import Cursor
 from ..wire.debug import ignoring
 from ..wire.errors import UserError
 from .targets import open_archive

@@ -6,13 +6,13 @@ import argparse
 import shlex
 from typing import Any
 
+from ..cluster.live import Live
 from ..collect import jobs, procfs
 from ..findings import words
 from ..findings.diagnose import diagnose
 from ..launch.discovery import bare_jobs
 from ..present import units
 from ..present.report import dumps
-from ..timeline.live import Live
 from ..wire.debug import dropped
 from ..wire.errors import UserError
 

@@ -16,7 +16,7 @@ from ..wire.errors import UserError
 
 _JOB_HELP = "an id or --job name, a prefix of one, a SLURM job id, a --rdzv-id, or a pid"
 _LAUNCHERS = ("run", "demo")
-_INTERNAL = {"collect": ("folder",), "digest": ("trace", "rank", "keep"), "relay": ("job",)}
+_INTERNAL = {"collect": ("folder",), "read_window": ("trace", "rank", "keep"), "relay": ("job",)}
 
 
 def main() -> NoReturn:

@@ -68,13 +68,13 @@ class _Relay:
         for job in self._jobs:
             if job.node in self._collectors:
                 continue
+            inbox = protocol.Inbox(protocol.MAX_UPDATE_BYTES)
             try:
                 connection = client.connect(job, _CONNECT_S)
-                connection.sendall(protocol.greeting() + protocol.frame(self._hello))
+                client.greet(connection, inbox, self._hello, _CONNECT_S)
             except OSError as error:
                 raise UserError(f"the collector of job {job.id} does not answer ({error}).") from error
             self._collectors[job.node] = connection
-            inbox = protocol.Inbox(protocol.MAX_UPDATE_BYTES)
             self._selector.register(connection, selectors.EVENT_READ, (job.node, inbox))
         _write(protocol.frame(Update(nodes=sorted(self._collectors))))
 

@@ -23,7 +23,7 @@ from .failure import describe
 from .terminal import is_interactive, say
 
 if TYPE_CHECKING:
-    from ..timeline.shared import Shared
+    from ..cluster.shared import Shared
 
 _LAST_TICK_S = 15
 _EXIT_S = 6
@@ -92,8 +92,9 @@ class _Watcher:
             self._collector = client.start_collector(job)
         finally:
             self._ready.set()
+        os.environ.update(client.ONE_THREAD)  # the job has its own copy by now
+        from ..cluster.shared import Shared
         from ..collect.protocol import Request
-        from ..timeline.shared import Shared
         from .announcer import Announcer
 
         if not self.quiet:
@@ -114,8 +115,8 @@ class _Watcher:
                 live.send(Request("end", exit_code=self._status))
 
     def show(self) -> None:
-        from ..timeline.shared import Shared
-        from ..timeline.timeline import Timeline
+        from ..cluster.shared import Shared
+        from ..playback.timeline import Timeline
         from . import screen
 
         started = self._started

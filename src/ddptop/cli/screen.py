@@ -10,8 +10,8 @@ from contextlib import closing
 
 from rich.console import Console
 
+from ..playback.timeline import Timeline
 from ..present import glyphs, heading, overview, rank_rows
-from ..timeline.timeline import Timeline
 from .terminal import wants_ascii
 
 

@@ -13,10 +13,10 @@ from typing import TYPE_CHECKING
 
 from ..findings import words
 from ..findings.diagnose import Diagnosis, diagnose
+from ..playback.archive import Archive
+from ..playback.cursor import Cursor
+from ..playback.opening import open_paths
 from ..recording.reader import is_recording
-from ..timeline.archive import Archive
-from ..timeline.cursor import Cursor
-from ..timeline.sources import open_paths
 from ..wire import runtime
 from ..wire.errors import Ambiguous, UserError
 from ..wire.text import printable
@@ -24,7 +24,7 @@ from . import hostlist
 from .terminal import say
 
 if TYPE_CHECKING:
-    from ..timeline.watched import Watched
+    from ..playback.watched import Watched
 
 DEFAULT_RUNS = Path(runtime.DEFAULT_RUNS)
 _MERGE_S = 20
@@ -35,9 +35,9 @@ def open_live(
     wanted: str | None, detailed: bool = False, hosts: str | None = None, via: str | None = None, direct: bool = False
 ) -> Watched:
     """`direct` is for a command that only talks to collectors, and has no use for a shared folder."""
+    from ..cluster.live import Live
+    from ..cluster.shared import Shared
     from ..launch import discovery
-    from ..timeline.live import Live
-    from ..timeline.shared import Shared
 
     if hosts is not None:
         return _open_hosts(wanted, hostlist.commands(via or hostlist.SSH, hostlist.expand(hosts)), detailed)
@@ -77,8 +77,8 @@ def _telling(what: str) -> Iterator[None]:
 
 
 def _open_hosts(wanted: str | None, commands: dict[str, list[str]], detailed: bool) -> Watched:
-    from ..timeline.cluster import Cluster
-    from ..timeline.pipes import RelayPipe
+    from ..cluster.cluster import Cluster
+    from ..cluster.pipes import RelayPipe
 
     cluster = Cluster({host: partial(RelayPipe, via, wanted) for host, via in commands.items()}, detailed)
     atexit.register(cluster.close)

@@ -8,7 +8,7 @@ import time
 from ..collect.protocol import Request, Update
 from ..findings import slowdown
 from ..findings.diagnose import Diagnosis
-from ..timeline.watched import Watched
+from ..playback.watched import Watched
 from ..wire.errors import UserError
 
 _PROBE_S = 3
@@ -22,7 +22,7 @@ def until_telling(live: Watched) -> None:
     live.wait_for_tick(_PROBE_S)
     while not live.ended:
         diagnosis = live.diagnosis()
-        outside = diagnosis.snapshot.job.source == "outside"
+        outside = not diagnosis.snapshot.job.can.time_phases
         if _is_telling(diagnosis, outside) or time.monotonic() - began > (_OUTSIDE_S if outside else _PROBE_S):
             return
         live.wait_for_tick(1)

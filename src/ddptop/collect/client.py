@@ -16,6 +16,8 @@ from . import protocol
 from .jobs import Job
 from .protocol import Hello, Request, Update
 
+ONE_THREAD = {"OPENBLAS_NUM_THREADS": "1"}  # or importing numpy starts a thread for each of the node's cores
+
 
 def start_collector(job: Job) -> subprocess.Popen[bytes]:
     """In a session of its own, so that it outlives the terminal and gets none of the job's signals."""
@@ -26,6 +28,7 @@ def start_collector(job: Job) -> subprocess.Popen[bytes]:
             stdout=log,
             stderr=log,
             cwd="/",
+            env={**os.environ, **ONE_THREAD},
             start_new_session=True,
         )
 
@@ -55,6 +58,21 @@ def _is_over(job: Job) -> bool:
     return not job.is_running() and not job.has_collector()
 
 
+def greet(connection: socket.socket, inbox: protocol.Inbox, hello: Hello | None, timeout_s: float) -> None:
+    """Answer the collector in its own version, which may be an older one. Raises OSError and Damaged."""
+    connection.settimeout(timeout_s)
+    while not inbox.version:
+        inbox.feed(_received(connection))
+    connection.sendall(protocol.greeting(inbox.version) + protocol.frame(hello))
+
+
+def _received(connection: socket.socket) -> bytes:
+    data = connection.recv(1 << 18)
+    if not data:
+        raise ConnectionResetError("the collector closed its socket")
+    return data
+
+
 class Link:
     """Raises OSError when the collector is gone or silent, and Damaged when it talks nonsense."""
 
@@ -62,7 +80,7 @@ class Link:
         self._connection = connection
         self._inbox = protocol.Inbox(protocol.MAX_UPDATE_BYTES)
         self._frames: deque[bytes] = deque()
-        connection.sendall(protocol.greeting() + protocol.frame(hello))
+        greet(connection, self._inbox, hello, timeout_s)
         welcome = unpack(self._next_frame(timeout_s), Update).welcome
         if welcome is None:
             raise Damaged("it sent no welcome")
@@ -84,8 +102,5 @@ class Link:
     def _next_frame(self, timeout_s: float) -> bytes:
         self._connection.settimeout(timeout_s)
         while not self._frames:
-            data = self._connection.recv(1 << 18)
-            if not data:
-                raise ConnectionResetError("the collector closed its socket")
-            self._frames += self._inbox.feed(data)
+            self._frames += self._inbox.feed(_received(self._connection))
         return self._frames.popleft()

@@ -11,7 +11,7 @@ from ..wire.debug import ignoring
 from ..wire.samples import End, Tick
 from .jobs import Job
 from .node import Node
-from .output import Tail, append_output
+from .output import OutputReader, append_output
 from .outside.injection import Injection
 from .outside.roster import OutsideRoster
 from .protocol import Hello, Request, Update, Welcome
@@ -28,7 +28,7 @@ _LINGER_S = 10  # without the probe a job is sampled only while someone watches,
 DEFAULT_STEPS = 3
 
 
-class Keeper(Protocol):
+class Memory(Protocol):
     """Whatever records the ticks and understands them. The collector itself does neither."""
 
     attempt: int
@@ -45,15 +45,15 @@ class Keeper(Protocol):
 
 
 class Collector:
-    def __init__(self, job: Job, keeper: Keeper) -> None:
+    def __init__(self, job: Job, memory: Memory) -> None:
         self.stopping = False
         self._job = job
-        self._keeper = keeper
-        self._node = Node(job, keeper.attempt)
+        self._memory = memory
+        self._node = Node(job, memory.attempt)
         self._windows = Windows(job)
         self._injection = Injection(job.folder)
         self._watched = time.monotonic()
-        self._tail = Tail(job.output or f"/proc/{job.pid}/fd/1")
+        self._tail = OutputReader(job.output or f"/proc/{job.pid}/fd/1")
         self._output: deque[str] = deque(maxlen=_OUTPUT_KEPT)
         self._server = Server(job.folder, self._welcome, self._handle)
         self._told_to_end: End | None = None
@@ -98,15 +98,15 @@ class Collector:
     def _tick(self, end: End | None = None) -> None:
         detailed = any(viewer.hello and viewer.hello.detailed for viewer in self._server.viewers)
         roster = self._node.roster
-        injected = isinstance(roster, OutsideRoster) and self._injection.advance(roster.ranks, self._keeper.hung)
+        injected = isinstance(roster, OutsideRoster) and self._injection.advance(roster.ranks, self._memory.hung)
         if injected:
             self._adopt_probe()
-        tick = self._node.tick(detailed, {"disk": self._keeper.problem, "cupti": self._windows.notice}, end)
+        tick = self._node.tick(detailed, {"disk": self._memory.problem, "cupti": self._windows.notice}, end)
         tick.profiles = self._windows.take() if end is None else self._windows.finish(10)
-        self._keeper.take(tick)
-        for suspect, urgent in self._keeper.suspects.items():
+        self._memory.take(tick)
+        for suspect, urgent in self._memory.suspects.items():
             self._node.stacks.focus(Target(*suspect), urgent)
-        if self._keeper.stacks_wanted:
+        if self._memory.stacks_wanted:
             self._node.stacks.want_all(self._node.roster.ranks)
         lines = self._tail.read()
         append_output(self._output, lines)
@@ -127,13 +127,13 @@ class Collector:
 
     def _profile(self, request: Request, answer: Answer) -> None:
         if isinstance(roster := self._node.roster, Roster):
-            self._windows.request(roster.ranks, request.ranks, request.steps, self._keeper.hung, answer)
+            self._windows.request(roster.ranks, request.ranks, request.steps, self._memory.hung, answer)
         else:
             text = "No window: it needs the probe. Load that with `ddptop attach --inject`, or with i."
             answer(Update(answer=text, failed=True, final=True))
 
     def _welcome(self, hello: Hello) -> Welcome:
-        welcome = self._keeper.welcome(hello)
+        welcome = self._memory.welcome(hello)
         welcome.output = list(self._output)
         return welcome
 

@@ -22,7 +22,7 @@ def trim(fd: int) -> None:
         ctypes.CDLL(None).fallocate(fd, _PUNCH_HOLE, ctypes.c_int64(0), ctypes.c_int64(excess))
 
 
-class Tail:
+class OutputReader:
     def __init__(self, link: str) -> None:
         self._link = link
         self._offset = 0

@@ -6,6 +6,7 @@ import os
 import time
 from collections import deque
 from dataclasses import dataclass, field
+from itertools import zip_longest
 from operator import sub
 from typing import Any, TypeVar
 
@@ -24,6 +25,7 @@ T = TypeVar("T")
 _UNREAD_AT_MOST = ring.RANK.capacity // 32
 _FEW_STEPS = 3
 _FRESH_NS = (300_000_000, 1_500_000_000)
+_AT_ONCE_US = 500
 _LONG_IN_A_CALL_US = 300_000
 _TOTALS = slice(-1 - codes.PHASES, -1)  # of a record or a slot
 
@@ -68,7 +70,7 @@ class _Queues:
 class _Device:
     at_ns: int
     phase: int
-    sync: tuple[int, int, int, int]
+    sync: tuple[int, int, int, int, int]
     site: RawFrame | None
     busy: bool
     ahead: bool
@@ -150,7 +152,7 @@ class ProbedRank(RankProcess):
         for loader in self.loaders.values():
             loader.open_rings()
         self._glanced_ns = time.monotonic_ns()
-        if self.facts.clock == "cuda" and (device := self.ring.news(ring.DEVICE)) is not None:
+        if self.facts.on_device and (device := self.ring.news(ring.DEVICE)) is not None:
             self._device = _convert(device, _Device)
             if not 0 <= self._device.phase < codes.GPU_WORK:
                 raise ring.DamagedRing("no such phase")
@@ -172,15 +174,15 @@ class ProbedRank(RankProcess):
         if self._slot is None or self.gone:
             return None
         since_ns, phase, began_ns = self._slot[:3]
-        group, seq, op, nbytes, loader, worker = self._slot[ring.GROUP - 1 : ring.WORKER_ID]
+        *sync, loader, worker = self._slot[ring.GROUP - 1 : ring.WORKER_ID]
         if (device := self._seen_device()) is not None:
-            since_ns, phase, (group, seq, op, nbytes) = self._accounted_ns(), device.phase, device.sync
+            since_ns, phase, sync = self._accounted_ns(), device.phase, list(device.sync)
             if device.busy and phase in (*codes.HOST_PHASES, *codes.DATA_PHASES):
                 phase = codes.OPTIMIZER  # which stands for all of the GPU's work between steps
         for_us = max(0, time.monotonic_ns() - since_ns) // 1000
         # Before the first batch or forward there are no totals, which the empty tuple says.
         open_us = (_durations(self._slot[_TOTALS], self._last[_TOTALS]) or (0,)) if began_ns else ()
-        return Now(phase, for_us, open_us, _sync(group, seq, op, nbytes), loader, worker)
+        return Now(phase, for_us, open_us, _sync(*sync), loader, worker)
 
     def tick(self, number: int, detailed: bool) -> RankTick:
         usage = self.meter.usage()
@@ -225,7 +227,7 @@ class ProbedRank(RankProcess):
 
     def _take_record(self, record: tuple[int, ...]) -> None:
         last, self._last = self._last, record
-        self.steps, self.batches, flags, synced, items, group, seq, op, nbytes, loader, worker = record[: _TOTALS.start]
+        self.steps, self.batches, flags, synced, items, *sync, loader, worker = record[: _TOTALS.start]
         us = _durations(record[_TOTALS], last[_TOTALS])
         steps, batches = max(0, self.steps - last[0]), max(0, self.batches - last[1])
         if record[-1] != last[-1] + 1:
@@ -233,8 +235,12 @@ class ProbedRank(RankProcess):
             return
         if not any(us[codes.DATA : codes.EPOCH_START + 1]) and not items:
             loader = worker = -1
-        sync = _sync(group, seq, op, nbytes) if synced else None
-        self._spans.append(Span(us, steps, batches, sync, loader, worker, items, flags))
+        flags |= synced & (codes.LAUNCH | codes.JOINED)
+        span = Span(us, steps, batches, _sync(*sync) if synced else None, loader, worker, items, flags)
+        if self._spans and _waits_at_once(self._spans[-1], span):
+            launch = self._spans.pop()
+            span = launch._replace(us=tuple(map(sum, zip_longest(launch.us, us, fillvalue=0))), flags=flags)
+        self._spans.append(span)
         self._step_us += sum(us)
         if steps or (batches and not self.steps):
             self._recent_steps_us.append(self._step_us)
@@ -249,7 +255,7 @@ class ProbedRank(RankProcess):
         facts.problems = [printable(problem) for problem in facts.problems]
         facts.killed_workers = [(pid, number, printable(name)) for pid, number, name in facts.killed_workers]
         for group in facts.groups:
-            group.name = printable(group.name)
+            group.name, group.description = printable(group.name), printable(group.description)[:60]
         for loader, site in zip(facts.loaders, self.claims.loaders, strict=True):
             self._place(loader, site)
         try:
@@ -277,6 +283,14 @@ class ProbedRank(RankProcess):
             loader.update(posted.workers, posted.next)
 
 
+def _waits_at_once(launch: Span, span: Span) -> bool:
+    """Whether the two are a blocking call, which torch makes of a launch and a wait."""
+    if not launch.flags & codes.LAUNCH or span.sync != launch.sync or span.flags != launch.flags & ~codes.LAUNCH:
+        return False
+    between_us = sum(span.us) - sum(span.us[codes.BLOCKED : codes.BLOCKED + 1])
+    return not (span.steps or span.batches) and between_us < _AT_ONCE_US + sum(launch.us) // 20
+
+
 def _convert(posted: Any, kind: type[T]) -> T:
     try:
         return msgspec.convert(posted, kind, str_keys=True)
@@ -294,5 +308,5 @@ def _durations(totals_ns: Any, earlier_ns: Any) -> tuple[int, ...]:
     return tuple(us)
 
 
-def _sync(group: int, seq: int, op: int, nbytes: int) -> Sync | None:
-    return Sync(group, seq, codes.OPS[op], nbytes) if 0 < op < len(codes.OPS) else None
+def _sync(group: int, seq: int, op: int, nbytes: int, message: int) -> Sync | None:
+    return Sync(group, seq, codes.OPS[op], nbytes, message) if 0 < op < len(codes.OPS) else None

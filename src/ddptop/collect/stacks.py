@@ -131,7 +131,7 @@ class Stacks:
         self._wanted[Target(number)] = rank.since_ns
         if stalled_s >= self._next_flight_s.get(number, _FLIGHT_AFTER_S) and rank.facts.groups:
             # On CUDA a collective can end with no mark to show it, so an old dump proves nothing.
-            self._next_flight_s[number] = 1.2 * stalled_s if rank.facts.clock == "cuda" else math.inf
+            self._next_flight_s[number] = 1.2 * stalled_s if rank.facts.on_device else math.inf
             self._jobs["flight", Target(number)] = in_thread(lambda: _flight(number, rank))
 
     def _running(self, kind: str) -> int:

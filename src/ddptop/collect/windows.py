@@ -65,7 +65,7 @@ class Windows:
             answer(Update(answer=f"No window: {refusal}", failed=True, final=True))
             return
         step_s = max(rank.usual_step_s or 1 for rank in chosen.values())
-        on_cuda = any(rank.facts.clock == "cuda" for rank in chosen.values())
+        on_cuda = any(rank.facts.on_device for rank in chosen.values())
         # Far enough ahead that every rank hears of it in time, and so records the same steps.
         lead = 2 + int(_LEAD_S / max(step_s, 1e-4))
         first = max(rank.launched_steps for rank in chosen.values()) + lead
@@ -152,7 +152,7 @@ class Windows:
     def _read(self, window: _Window, number: int, outcome: WindowOutcome) -> Future[tuple[Profile, str]]:
         name = f"{file_stem(self._job.node)}.rank{number}.step{outcome.first}.{window.id % 65536:04x}.json.gz"
         kept = os.path.join(self._job.recording or window.scratch, TRACES, name)
-        command = [sys.executable, "-m", "ddptop", "digest", f"{window.scratch}/{number}.json", str(number), kept]
+        command = [sys.executable, "-m", "ddptop", "read_window", f"{window.scratch}/{number}.json", str(number), kept]
 
         def read() -> tuple[Profile, str]:
             done = subprocess.run(command, capture_output=True, timeout=_READ_LIMIT_S, check=False)

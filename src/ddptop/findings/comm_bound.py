@@ -10,6 +10,8 @@ from ..wire.samples import RankFacts
 from . import slowdown, words
 from .finding import Finding
 
+_SPREAD = 2  # of transfers that are not held up, over the quickest of their kind
+
 
 def check(snapshot: Snapshot) -> Iterator[Finding]:
     cost, extra = (slowdown.measure(snapshot, cause) for cause in (causes.TRANSFER, causes.EXTRA_SYNC))
@@ -37,7 +39,13 @@ def check(snapshot: Snapshot) -> Iterator[Finding]:
             evidence=evidence,
             recent_cost=extra.recent_cost,
         )
-    elif cost.level >= 2 * slowdown.INFO:
+        return
+    if slowdown.needs_cores_to_transfer(snapshot):  # what a transfer takes beyond its best is then a wait for a core
+        cost, comm_us = (
+            cost.scaled(min(1.0, _SPREAD * tally.quickest_us / comm_us)),
+            min(comm_us, _SPREAD * tally.quickest_us + 1),
+        )
+    if cost.level >= 2 * slowdown.INFO:
         # Part of the transfer may have been hidden behind backward, so this rate is the most it can be.
         rate = tally.sync_bytes / comm_us * 1e6
         moved = f" to move {words.size(tally.sync_bytes / steps)}, at {words.size(rate)}/s at most" if rate else ""
@@ -77,7 +85,7 @@ def _out_of_view(snapshot: Snapshot) -> Iterator[Finding]:
             f"Collectives block the ranks in view for {share:.0%} of the time. Without {words.ranks(unseen)}, "
             "a slow transfer cannot be told from a wait for a late rank.",
             "Give the traces of every rank."
-            if snapshot.job.source == "trace"
+            if snapshot.job.can.see_kernels
             else "Bring the other nodes into view, with a shared --out folder or --hosts.",
             evidence={"blocked": round(share, 2), "unseen_ranks": unseen},
         )

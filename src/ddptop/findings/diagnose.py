@@ -15,17 +15,19 @@ from . import (
     host_pause,
     idle_gpu,
     memory,
+    pipeline,
     repeated_order,
     shared_gpu,
     slow_compute,
     slow_input,
     slowdown,
     throttled_gpu,
+    unexplained,
 )
 from .finding import SEVERITIES, Finding
 
 _FAULTS = (hang, duplicate_data, repeated_order, memory, shared_gpu)
-_SLOWDOWNS = (slow_input, slow_compute, host_pause, comm_bound, data_parallel, idle_gpu, throttled_gpu)
+_SLOWDOWNS = (slow_input, slow_compute, pipeline, host_pause, comm_bound, data_parallel, idle_gpu, throttled_gpu)
 # A finding on the left explains those on the right, where they blame the same ranks.
 _EXPLAINS = {
     "hang": ("slow-input", "host-pause", "slow-compute", "idle-gpu"),
@@ -48,17 +50,20 @@ class Diagnosis:
             return "hung"
         if snapshot.age_us > STALE_US:
             return "unknown"
-        return "running" if snapshot.whole.wall_us else "unknown" if snapshot.job.source == "outside" else "starting"
+        return "running" if snapshot.whole.wall_us else "unknown" if not snapshot.job.can.time_phases else "starting"
 
 
 def diagnose(snapshot: Snapshot) -> Diagnosis:
     rules = _FAULTS + _slowdowns(snapshot) if slowdown.has_settled(snapshot) else _FAULTS
     failures = dict(snapshot.failures)
     findings = _merged(_checked(snapshot, rules, failures))
+    with Contained(failures, "the rule unexplained"):
+        findings += unexplained.check(snapshot, findings) if slowdown.has_settled(snapshot) and not failures else ()
     findings.sort(
         key=lambda each: (
             each.code != "hang",
             -SEVERITIES.index(each.severity),
+            not each.ranks,  # among equals, what somebody can mend comes first
             -(each.recent_cost or each.cost or 0),
         )
     )
@@ -92,7 +97,7 @@ def suspects(diagnosis: Diagnosis) -> dict[tuple[int, int, int], bool]:
 
 def _slowdowns(snapshot: Snapshot) -> tuple[ModuleType, ...]:
     """In a stack, a wait for the GPU looks like a pause on the host, and a wait for peers like backward."""
-    return (slow_input, throttled_gpu) if snapshot.job.source == "outside" else _SLOWDOWNS
+    return (slow_input, throttled_gpu) if not snapshot.job.can.time_phases else _SLOWDOWNS
 
 
 def _merged(findings: list[Finding]) -> list[Finding]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -44,7 +44,7 @@ def check(snapshot: Snapshot) -> Iterator[Finding]:
     culprits = [each.rank for each in verdict.culprits]
     victims = [each for each in waiters if each.rank not in culprits]
     left_s = slowdown.time_left(snapshot, [(each.waiting.group, each.for_us) for each in waiters if each.waiting])
-    least = "at least " if snapshot.job.source == "outside" else ""  # it may have begun before anyone watched
+    least = "at least " if not snapshot.job.can.time_phases else ""  # it may have begun before anyone watched
     lead = f"Hung for {least}{words.duration(still.for_us)}{' before it ended' if snapshot.ended else ''}."
     chain = ""
     if victims and verdict.cause not in (None, "mismatched-collective", "transport"):
@@ -251,13 +251,14 @@ def _all_waiting(snapshot: Snapshot, still: Standstill, waiters: list[Position])
         or any(each.waiting and each not in waiters for each in still.positions)
     ):
         return None
+    everyone_waits, waiters = len(waiters) == len(still.positions), _at_the_root(waiters)
     camps = _by_collective(waiters)
     sync = camps[0][0].waiting
     assert sync is not None
     sampled, ops = waiters[0].sampled, {camp[0].waiting.op for camp in camps if camp[0].waiting}
-    groups = {camp[0].waiting.group for camp in camps if camp[0].waiting}
+    groups = [camp[0].waiting.group for camp in camps if camp[0].waiting and not camp[0].waiting.message]
     # Groups that each have all their members in one collective do not contradict each other.
-    at_odds = len(groups) < len(camps) or any(each.waits_for for each in waiters)
+    at_odds = len(set(groups)) < len(groups) or any(each.waits_for for each in waiters)
     if len(camps) > 1 and at_odds and not (sampled and ops & {"send", "recv"}):
         short = [each for each in waiters if _ran_out(still, each)]
         return _uneven(short) if short else _mismatched(camps)
@@ -281,7 +282,7 @@ def _all_waiting(snapshot: Snapshot, still: Standstill, waiters: list[Position])
             "Press s for stacks. Under `ddptop run`, sequence numbers tell the two apart.",
             waiters[0].where,
         )
-    if len(waiters) < len(still.positions) and sync.op in codes.UNMATCHED_OPS:
+    if not everyone_waits and sync.op in codes.UNMATCHED_OPS and not sync.message:
         who = words.ranks_do([each.rank for each in waiters], "waits")
         moving = any(each.for_us < still.threshold_us for each in still.positions if not each.waiting)
         return (
@@ -289,16 +290,39 @@ def _all_waiting(snapshot: Snapshot, still: Standstill, waiters: list[Position])
             if moving
             else _Verdict(None, [], f"{who} in {here}, for a peer that is not known.", "Press s for stacks.")
         )
-    if sync.op in ("send", "recv"):
+    if sync.op in codes.MESSAGE_OPS and not sync.message:
         summary = f"Every rank waits in {here}, and it is not known for which peer."
         return _Verdict(None, [], summary, "Check that each send has a receive, in the same order.", waiters[0].where)
     return _Verdict(
         "transport",
         [],
-        f"Every rank of the group is in {here}, and it does not end.",
+        f"Rank {camps[0][0].rank} is in {words.call(sync)}{words.at(waiters[0].where)}, which its peer has answered, "
+        "and it does not end."
+        if sync.message
+        else f"Every rank of the group is in {here}, and it does not end.",
         "No rank is late, so look at the transport: run with NCCL_DEBUG=INFO.",
         waiters[0].where,
     )
+
+
+def _at_the_root(waiters: list[Position]) -> list[Position]:
+    """Those that wait for nobody or in a circle, and the others of their collective's group. The rest are victims."""
+    by_rank = {each.rank: each for each in waiters}
+    waited_for = Counter(number for each in waiters for number in each.waits_for)
+    loose = [each for each in waiters if each.waits_for and not waited_for[each.rank]]
+    for each in loose:  # which grows as it is read
+        del by_rank[each.rank]
+        waited_for.subtract(each.waits_for)
+        freed = (by_rank[number] for number in each.waits_for if number in by_rank and not waited_for[number])
+        loose += [other for other in freed if other.waits_for]
+    syncs = [each.waiting for each in by_rank.values() if each.waiting]
+    groups = {sync.group for sync in syncs if sync.op not in codes.MESSAGE_OPS}
+    kept = [
+        each
+        for each in waiters
+        if each.rank in by_rank or (each.waiting and each.waiting.group in groups and not each.waiting.message)
+    ]
+    return kept or waiters
 
 
 def _by_collective(waiters: list[Position]) -> list[list[Position]]:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from ..model import causes
 from ..model.snapshot import Rank, Snapshot
-from ..model.state import Incident
+from ..model.totals import Incident
 from ..wire import codes
 from ..wire.samples import Frame
 from . import slowdown, words
@@ -25,7 +25,7 @@ _WORTH_NAMING_US = 1_000_000
 
 def check(snapshot: Snapshot) -> Iterator[Finding]:
     for name, kind, cause, phase in _KINDS:
-        if name == "code" and snapshot.job.source == "trace" and not snapshot.steps:
+        if name == "code" and snapshot.job.can.see_kernels and not snapshot.steps:
             continue  # with no step in it, nothing is outside the step
         cost = slowdown.measure(snapshot, cause)
         # A long pause in progress is worth showing however long the run has been.
@@ -104,7 +104,7 @@ def _finding(
 
 def _severity(snapshot: Snapshot, cost: Slowdown, name: str, times: int, each_us: float, saving: bool) -> Severity:
     """A rare checkpoint or a second compilation is normal, however large it looms in a short run."""
-    if times >= slowdown.REPEATED or snapshot.job.source == "trace":
+    if times >= slowdown.REPEATED or snapshot.job.can.see_kernels:
         return cost.severity
     glaring = snapshot.ended and (each_us >= _LONG_US or cost.level >= slowdown.CRITICAL)
     return cost.severity if glaring and not saving and name != "compile" else "info"

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator
 
 from ..model.snapshot import Rank, Snapshot
-from ..model.state import GpuState
+from ..model.totals import GpuState
 from ..wire import codes
 from . import slowdown, words
 from .finding import Finding
@@ -29,13 +29,13 @@ def check(snapshot: Snapshot) -> Iterator[Finding]:
         if idle and not _has_another_cause(snapshot, number, own):
             yield _imbalance(snapshot, snapshot.ranks[number], idle, busiest, top, several=len(own) > 1)
     yield from _launch_bound(snapshot, busy)
-    if snapshot.job.source == "trace":
+    if snapshot.job.can.see_kernels:
         yield from _stalled_in_operators(snapshot)
 
 
 def _busy(snapshot: Snapshot, rank: Rank) -> Busy:
     profile = rank.profile
-    if snapshot.job.source == "trace" and profile and profile.pooled and profile.pooled.span_us:
+    if snapshot.job.can.see_kernels and profile and profile.pooled and profile.pooled.span_us:
         return {each.device: (each.span_us - each.idle_us) / profile.pooled.span_us for each in profile.devices}
     return {gpu.facts.index: gpu.utilization_pct / gpu.rated / 100 for gpu in rank.gpus if gpu.rated >= _MIN_READINGS}
 
@@ -85,13 +85,13 @@ def _imbalance(snapshot: Snapshot, rank: Rank, idle: Busy, busiest: int, top: fl
 
 def _launch_bound(snapshot: Snapshot, busy: dict[int, Busy]) -> Iterator[Finding]:
     """The share of time in which the host was in the model's code and the GPU had nothing to run."""
-    traced = snapshot.job.source == "trace"  # a profiler slows the host, so a live job's windows are not used
+    traced = snapshot.job.can.see_kernels  # a profiler slows the host, so a live job's windows are not used
     gaps: dict[int, float] = {}
     for number, rank in snapshot.ranks.items():
         tally, doubt = snapshot.whole.tallies[number], 0.0
         if traced and rank.profile and rank.profile.pooled and rank.profile.pooled.span_us:
             gaps[number] = rank.profile.launch_gaps_us / rank.profile.pooled.span_us
-        elif rank.facts.clock == "cuda" and len(busy[number]) == 1 and tally.steady_us:
+        elif rank.facts.on_device and len(busy[number]) == 1 and tally.steady_us:
             gaps[number] = sum(tally.compute_us) / tally.steady_us - max(busy[number].values())
             doubt = max(map(_sampling_error, rank.gpus))
         # To NVML, a collective that spins on another stream fills the gaps.

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from itertools import pairwise
 
 from ..model.snapshot import Rank, Snapshot
-from ..model.state import NodeState
+from ..model.totals import NodeState
 from . import slowdown, words
 from .finding import Finding
 

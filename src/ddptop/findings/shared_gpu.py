@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from ..model.snapshot import Snapshot
-from ..model.state import GpuState
+from ..model.totals import GpuState
 from . import words
 from .finding import Finding
 

@@ -25,19 +25,22 @@ def check(snapshot: Snapshot) -> Iterator[Finding]:
     lost_us = cost.lost_us(causes.STRAGGLE)
     # The time that a rank computed alone, as in evaluation on rank 0, is not in its loss.
     computes_us = {number: sum(tally.compute_us) for number, tally in cost.period.tallies.items() if tally.steady_us}
-    typical = sorted(computes_us, key=computes_us.__getitem__)[(len(computes_us) - 1) // 2]
+    by_stage: dict[int | None, list[int]] = {}
+    for number in sorted(computes_us, key=computes_us.__getitem__):
+        by_stage.setdefault(snapshot.ranks[number].stage, []).append(number)
+    typicals = {number: alike[(len(alike) - 1) // 2] for alike in by_stage.values() for number in alike}
     culprits = [
         number
         for number in slowdown.leaders(lost_us, 0.5)
-        if lost_us[number] - lost_us[typical] >= (_CLEARLY_SLOWER - 1) * computes_us[typical]
-        if lost_us[number] >= 3 * lost_us[typical]
+        if lost_us[number] - lost_us[typicals[number]] >= (_CLEARLY_SLOWER - 1) * computes_us[typicals[number]]
+        if lost_us[number] >= 3 * lost_us[typicals[number]]
     ]
     by_shape = slowdown.measure(snapshot, causes.IMBALANCE)
     if culprits:
         # Other ranks' jitter lies side by side, so its sum would grow with their number and mean nothing.
         critical_us = max(1.0, cost.period.costs[causes.STRAGGLE] * cost.period.wall_us)
         portion = min(1.0, sum(lost_us[each] for each in culprits) / critical_us)
-        yield _one_rank(snapshot, cost.scaled(portion), culprits, typical)
+        yield _one_rank(snapshot, cost.scaled(portion), culprits, typicals[max(culprits, key=lost_us.__getitem__)])
     elif by_shape.level >= 2 * slowdown.INFO:
         yield _rotating(by_shape)
     else:

@@ -9,8 +9,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from ..model import causes
+from ..model.loaders import bucket_us, share_of_waits
 from ..model.snapshot import Loader, Rank, Snapshot
-from ..model.tally import LoaderTally, bucket_us, share_of_waits
+from ..model.totals import LoaderTally
 from ..wire import codes
 from ..wire.samples import Frame
 from . import slowdown, words
@@ -21,6 +22,8 @@ _SLOW_FACTOR = 4
 _SLOW_FLOOR_US = 30_000
 _FREE_CORE = 0.5
 _HAS_IN_ORDER = (2, 6)
+_THROUGHPUT = ("io-bound", "too-few-workers", "cpu-starved", None)
+_AS_SLOWLY = 0.85
 
 _Member = tuple[Rank, Loader, LoaderTally]
 
@@ -106,12 +109,8 @@ def check(snapshot: Snapshot) -> Iterator[Finding]:
 def _steadied(snapshot: Snapshot, cost: Slowdown, worst: _Member) -> Slowdown:
     """Loaders take turns, so each one's share of the waiting swings with every epoch."""
     rank, loader, _ = worst
-    share = share_of_waits(snapshot.whole.tallies[rank.number], loader.facts.id)
-    return (
-        cost
-        if snapshot.ended or not share
-        else replace(cost, level=cost.level * max(1, loader.state.held_share / share))
-    )
+    share = share_of_waits(snapshot.whole.tallies[rank.number].loaders, loader.facts.id)
+    return cost if snapshot.ended or not share else replace(cost, level=cost.level * max(1, loader.held_share / share))
 
 
 def _held_up_us(members: list[_Member]) -> int:
@@ -131,7 +130,8 @@ def _shares_the_blame(cost: Slowdown, member: _Member, worst: _Member) -> bool:
 def _finding(starved: _Starved, portion: float) -> Finding:
     snapshot, cost, cause = starved.snapshot, starved.cost, _cause(starved)
     rank, loader, tally = starved.members[0]
-    numbers = sorted({each.number for each, _, _ in starved.members} | _starved_behind_a_lead(starved))
+    alike = _starved_behind_a_lead(starved) | (_loading_as_slowly(starved) if cause in _THROUGHPUT else set())
+    numbers = sorted({each.number for each, _, _ in starved.members} | alike)
     past = [
         each for each in slowdown.stalls(snapshot, cost.period, "data", [rank.number]) if each.loader == loader.facts.id
     ]
@@ -142,7 +142,7 @@ def _finding(starved: _Starved, portion: float) -> Finding:
         where = where or loader.facts.where
     if cause == "worker-restart":
         cost, where = slowdown.measure(snapshot, causes.RESTART).scaled(portion), loader.facts.where
-    workers = _late_workers(starved) if cause == "slow-samples" or rank.facts.clock == "estimate" else []
+    workers = _late_workers(starved) if cause == "slow-samples" or not rank.facts.timed else []
     detail, fix = _explain(starved, cause, workers, where)
     owing = sorted(tally.owed_us, key=lambda worker: -tally.owed_us[worker])[:2] or [0, 1][: loader.facts.num_workers]
     busy = slowdown.busy_but_waiting(snapshot, slowdown.victims(cost.period, numbers))
@@ -176,6 +176,21 @@ def _starved_behind_a_lead(starved: _Starved) -> set[int]:
     own = tallies[worst.number].lost_us[causes.INPUT] / max(1, tallies[worst.number].steady_us)
     own += worst.habits.hidden_data_wait if worst.habits else 0
     return {number for number, share in shares.items() if share >= max(0.5, 0.75 * own)}
+
+
+def _loading_as_slowly(starved: _Starved) -> set[int]:
+    """Ranks whose workers take as long. Their batches get ready while they wait for the rank that starves first."""
+    facts, tallies = starved.members[0][1].facts, starved.cost.period.tallies
+    if starved.usual_fetch_us is None or starved.workers_idle:
+        return set()
+    return {
+        number
+        for number, rank in starved.snapshot.ranks.items()
+        for each in rank.facts.loaders
+        if (each.where, each.num_workers) == (facts.where, facts.num_workers)
+        if (own := tallies[number].loaders.get(each.id)) and (fetches := sum(own.fetches.values()))
+        if own.fetch_us / fetches >= _AS_SLOWLY * starved.mean_fetch_us
+    }
 
 
 def _sampled_lines(starved: _Starved, cause: str | None) -> dict[Frame, float]:
@@ -239,7 +254,7 @@ def _explain(starved: _Starved, cause: str | None, workers: list[int], where: Fr
     cores = "" if free is None else f"; {free:.1f} cores are free" if free < 10 else f"; {free:.0f} cores are free"
     per_batch_us = tally.wait_us / max(1, tally.batches) if cause == "no-workers" else starved.mean_fetch_us
     # A GPU works through its queue while the host loads, so up to a step of the load goes unseen.
-    hidden_us = starved.batch_us if cause == "no-workers" and rank.facts.clock == "cuda" else 0
+    hidden_us = starved.batch_us if cause == "no-workers" and rank.facts.on_device else 0
     enough = max((facts.num_workers or 0) + 1, math.ceil(1.1 * (per_batch_us + hidden_us) / starved.batch_us))
     takes = f"{words.duration(per_batch_us)} a batch"
     mostly = words.at(where, ", mostly at ")
@@ -292,7 +307,7 @@ def _explain(starved: _Starved, cause: str | None, workers: list[int], where: Fr
             f"{words.at(where, 'The workers are mostly at ')}{'. ' * bool(where)}"
             "The workers' fetches are not timed, so the cause is open.",
             "Load the probe with `ddptop attach --inject`, or start the job with `ddptop run`, to time the fetches."
-            if starved.snapshot.job.source != "probe"
+            if not starved.snapshot.job.can.see_inside
             else "Let it run for a few more batches, or after --inject until new workers start. Press s for stacks.",
         )
     if not starved.workers_idle:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from ..model.periods import Period
 from ..model.snapshot import Rank, Snapshot
-from ..model.state import Incident
+from ..model.totals import Incident
 from ..wire.samples import Frame
 from . import words
 from .finding import Severity
@@ -47,7 +47,7 @@ def severity_of(share: float) -> Severity:
 
 def has_settled(snapshot: Snapshot) -> bool:
     """Whether the job has run long enough past its warm-up for shares of time to mean something."""
-    if snapshot.job.source == "trace":
+    if snapshot.job.can.see_kernels:
         return True
     return snapshot.whole.steady_us >= (_FINAL_EVIDENCE_US if snapshot.ended else _LIVE_EVIDENCE_US)
 
@@ -61,6 +61,17 @@ def measure(snapshot: Snapshot, cause: int) -> Slowdown:
     if worse and any(each.events[cause] >= REPEATED for each in snapshot.recent.tallies.values()):
         return Slowdown(snapshot.recent, whole, recent, max(recent, snapshot.held[1][cause]))
     return Slowdown(snapshot.whole, whole, None, max(whole, snapshot.held[0][cause]))
+
+
+def short_of_cores(snapshot: Snapshot) -> bool:
+    return any(node.free_cores is not None and node.free_cores < 1 for node in snapshot.nodes.values())
+
+
+def needs_cores_to_transfer(snapshot: Snapshot) -> bool:
+    """Whether the scheduler, and no network, is what makes transfers vary. Gloo's threads copy on the CPU."""
+    on_cpu = not any(rank.facts.on_device for rank in snapshot.ranks.values())
+    one_host = len({node.host for node in snapshot.nodes.values()}) == 1 and snapshot.job.can.see_inside
+    return on_cpu and (one_host or short_of_cores(snapshot))
 
 
 def leaders(amounts: Mapping[int, float], fraction: float) -> list[int]:

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from ..collect import jobs, procfs
 from ..collect.jobs import Job
-from ..collect.outside.census import Census, TorchProcess
-from ..collect.outside.teams import jobs_in, team_of
+from ..collect.outside.grouping import jobs_in, ranks_of
+from ..collect.outside.scan import Scan, TorchProcess
 from ..recording.folder import claim
 from ..wire import runtime
 from ..wire.debug import ignoring
@@ -28,17 +28,17 @@ def find_all(wanted: str | None, record: bool = True) -> list[Job]:
 
 def bare_jobs(known: list[Job]) -> list[tuple[Job, int | None]]:
     """Those that no collector has, each with its world size. They have no folder yet."""
-    census = Census()
-    census.refresh()
+    scan = Scan()
+    scan.refresh()
     found = []
-    for roots in jobs_in(census):
+    for roots in jobs_in(scan):
         root = roots[0]
         # A job that names another runtime folder keeps apart from this one's, with the probe or without.
         ours = os.environ.get(runtime.FOLDER_VARIABLE)
         exiting = not any(root.command)
         if root.environment.get(runtime.FOLDER_VARIABLE, ours) == ours and not exiting and not _is_among(root, known):
-            team = team_of(roots)
-            found.append((_describe(roots, list(team.ranks.values())), team.world_size))
+            launch = ranks_of(roots)
+            found.append((_describe(roots, list(launch.ranks.values())), launch.world_size))
     return found
 
 

@@ -1,13 +1,18 @@
-"""The kinds of lost time whose removal the model simulates. Summaries hold these numbers: only append."""
+"""The kinds of lost time that the replay can take out of a run. Recordings hold their names, never these numbers."""
 
-INPUT = 0  # every wait for data
-RESTART = 1  # of those, the waits for an epoch's first batch
-PAUSE = 2  # the host's own code
-GC = 3
-COMPILE = 4
-STRAGGLE = 5  # compute beyond what the other ranks took
-IMBALANCE = 6  # compute beyond the mean, where the larger batch took longer
-TRANSFER = 7
-EXTRA_SYNC = 8  # of that, gradient syncs that no_sync would have saved
-DATA_PARALLEL = 9
-COUNT = 10
+NAMES = (
+    "input",  # every wait for data
+    "restart",  # of those, the waits for an epoch's first batch
+    "pause",  # the host's own code
+    "gc",
+    "compile",
+    "straggle",  # compute well beyond that of the ranks that do the same job
+    "imbalance",  # compute beyond their mean, where the larger batch took longer
+    "stage",  # compute beyond the mean of a pipeline's stages
+    "transfer",
+    "extra_sync",  # of that, gradient syncs that no_sync would have saved
+    "data_parallel",
+)
+COUNT = len(NAMES)
+INPUT, RESTART, PAUSE, GC, COMPILE, STRAGGLE, IMBALANCE, STAGE, TRANSFER, EXTRA_SYNC, DATA_PARALLEL = range(COUNT)
+OWN = STRAGGLE  # the causes before this one show in a single span of a single rank

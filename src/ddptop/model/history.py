@@ -2,23 +2,25 @@
 
 from __future__ import annotations
 
-from operator import sub
-
-from .periods import Parts
-from .state import RankState
+from .state import State, values_of
+from .tally import AT, NAMES, SPAN, parts_of
+from .totals import Table
 
 _BEATS_KEPT = 180
 _NOTABLE = 1 / 3
 
 
-def extend(rank: RankState, parts: Parts) -> None:
+def extend(state: State, before: Table) -> None:
     """The largest loss marks a beat if it took a third of it. Otherwise compute does."""
-    gains_us = list(map(sub, parts, rank.parts_us or Parts()))
-    rank.parts_us, worst_us, total_us = parts, max(gains_us[1:]), sum(gains_us)
-    if total_us > 0:
-        mark = str(gains_us.index(worst_us, 1)) if worst_us >= _NOTABLE * total_us else "0"
-    elif rank.facts.clock == "estimate" and rank.now:  # a burst of samples takes a little longer than a beat
-        mark = rank.history[-1:]
-    else:
-        mark = " " if rank.history else ""
-    rank.history = (rank.history + mark)[-_BEATS_KEPT:]
+    new, old = (values_of(table, list(state.ranks), NAMES) for table in (state.current, before))
+    new, old = (parts_of(each[:, SPAN["phases_us"]], each[:, AT["peer_us"]]) for each in (new, old))
+    totals_us, losses_us = (new - old).sum(axis=1), (new - old)[:, 1:]
+    digits = (1 + losses_us.argmax(axis=1)) * (losses_us.max(axis=1) >= _NOTABLE * totals_us)
+    for rank, digit, total_us in zip(state.ranks.values(), digits.tolist(), totals_us.tolist(), strict=True):
+        if total_us > 0:
+            letter = str(digit)
+        elif not rank.facts.timed and rank.now:  # a burst of samples takes a little longer than a beat
+            letter = rank.history[-1:]
+        else:
+            letter = " " if rank.history else ""
+        rank.history = (rank.history + letter)[-_BEATS_KEPT:]

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
 from ..wire.frames import own_frame
 from ..wire.samples import Frame, Stack
-from .state import Incident, RankState, Seen
+from .state import RankState
+from .totals import Incident, Seen
 
 KEPT = 2000  # by a model, the latest; a recording has them all
 MIN_US = 500_000
@@ -21,7 +22,7 @@ _FRAMES_KEPT = 20
 
 
 def threshold_us(rank: RankState) -> int:
-    return _SAMPLED_MIN_US if rank.facts.clock == "estimate" else max(MIN_US, _USUAL_STEPS * (rank.usual_step_us or 0))
+    return max(MIN_US, _USUAL_STEPS * (rank.usual_step_us or 0)) if rank.facts.timed else _SAMPLED_MIN_US
 
 
 def remember(rank: RankState, stack: Stack, at_us: int) -> None:
@@ -83,6 +84,13 @@ def make(
     ]
     line = own_frame(found[0].frames) if found[0] else None
     return Incident(start_us, for_us, rank.steps or rank.batches, kind, rank.facts.rank, worker, loader, line, stacks)
+
+
+def before_tear_down(past: Iterable[Incident], ranks: Mapping[int, RankState]) -> tuple[Incident, ...]:
+    """Those that work followed: their own rank's, or any rank's for a slow transfer."""
+    worked_us: dict[int | None, int] = {number: rank.worked_us for number, rank in ranks.items() if rank.worked_us}
+    worked_us[None] = max(worked_us.values(), default=0)
+    return tuple(each for each in past if not 0 < worked_us.get(each.rank, 0) < each.at_us + each.for_us // 2)
 
 
 class IncidentGroup(NamedTuple):

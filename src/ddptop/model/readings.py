@@ -1,4 +1,4 @@
-"""Folds in what is measured from outside: workers, stack samples, memory and GPUs."""
+"""Folds in what is measured from outside: stack samples, memory and GPUs."""
 
 from __future__ import annotations
 
@@ -6,41 +6,19 @@ from collections import Counter
 from operator import add
 
 from ..wire.codes import BLOCKED
-from ..wire.samples import Frame, GpuReading, Lines, LoaderTick, RankTick, Tick
-from .spans import loader_of, loader_tally
-from .state import GpuState, LineCounts, NodeState, RankState, StreamHabits
-from .tally import bucket_of
+from ..wire.samples import Frame, GpuReading, Lines, RankTick, Tick
+from .state import RankState
+from .totals import GpuState, LineCounts, NodeState, StreamHabits
 
-MOVING_KB_S = 4  # reading or writing this much is progress
 _GPU_READING_AGE_US = 1_500_000  # it is taken a tick early, and looks back up to a second
 _HABIT_TICKS = 30
 _FAULTS_KEPT = 8
-_SLOW_KEPT = 6
 _LINES_KEPT = 16
 _LINE_SAMPLES = 1000  # beyond this, older samples fade
 _MEMORY_STEPS_US = (3_000_000, 300_000_000)
 _MEMORY_POINTS = 7
 _THERMAL_BITS = 0x20 | 0x40
 _HARDWARE_BITS = 0x8 | 0x80
-
-
-def fold_loader(rank: RankState, tick: LoaderTick, at_us: int) -> None:
-    loader, tally = loader_of(rank, tick.id), loader_tally(rank, tick.id)
-    if tick.workers is not None:
-        loader.workers, loader.next_worker, loader.at_us = tick.workers, tick.next_worker, at_us
-        rates = {row.id: row.usage.io_kb_s for row in tick.workers if row.usage and row.usage.io_kb_s is not None}
-        rank.moved_us.update({worker: at_us for worker, rate in rates.items() if rate > MOVING_KB_S})
-        tally.read_kb_s += sum(rates.values())
-        tally.readings += bool(rates)
-    if tick.slow:
-        loader.slow = (loader.slow + tick.slow)[-_SLOW_KEPT:]
-    loader.mount = tick.mount or loader.mount
-    for fetch_us in tick.fetch_us:
-        bucket = bucket_of(fetch_us)
-        tally.fetches[bucket] = tally.fetches.get(bucket, 0) + 1
-    tally.fetch_us += sum(tick.fetch_us)
-    tally.cpu_us += tick.cpu_us
-    tally.delay_us += tick.delay_us
 
 
 def fold_lines(rank: RankState, lines: Lines) -> None:
@@ -56,7 +34,7 @@ def fold_lines(rank: RankState, lines: Lines) -> None:
 
 def fold_stream(rank: RankState, tick: RankTick) -> None:
     rank.stream = view = tick.stream
-    trained = rank.tally.steady_us > _GPU_READING_AGE_US and any(span.steps or span.batches for span in tick.spans)
+    trained = _is_under_way(rank) and any(span.steps or span.batches for span in tick.spans)
     if view is not None and trained:
         old = rank.habits or StreamHabits()
         weight = 1 / min(old.ticks + 1, _HABIT_TICKS)
@@ -66,6 +44,11 @@ def fold_stream(rank: RankState, tick: RankTick) -> None:
             round(old.hidden_data_wait + weight * (view.hidden_data_wait - old.hidden_data_wait), 3),
             old.ticks + 1,
         )
+
+
+def _is_under_way(rank: RankState) -> bool:
+    """Whether a reading of its GPU no longer covers any of its warm-up."""
+    return rank.warm_up_us is not None and rank.total_us - rank.warm_up_us > _GPU_READING_AGE_US
 
 
 def fold_memory(rank: RankState) -> None:
@@ -95,7 +78,7 @@ def fold_node(node: NodeState, tick: Tick, ranks: list[RankState], worked: bool)
                 _count_gpu(gpu, reading)
     for rank in ranks if tick.gpus else ():
         _note_waiting_gpu(rank, node)
-    if tick.gpus and any(rank.tally.steady_us > _GPU_READING_AGE_US for rank in ranks):
+    if tick.gpus and any(map(_is_under_way, ranks)):
         _rate_gpus(node, tick, worked)
     for fault in tick.gpu_faults:
         if (gpu := node.gpus.get(fault.gpu)) is not None:

@@ -11,28 +11,19 @@ from msgspec.structs import replace
 
 from ..wire.profiles import Profile
 from ..wire.samples import Frame, Group, JobFacts, LoaderFacts, Now, RankFacts, Sync, Usage, WorkerRow
-from . import incidents, readings, tear_down, waits
+from . import incidents, mesh, readings, waits
 from .groups import Groups
 from .periods import Period
-from .state import (
-    GpuState,
-    Incident,
-    LineCounts,
-    LoaderState,
-    NodeState,
-    RankState,
-    Seen,
-    Standstill,
-    State,
-    StreamHabits,
-)
+from .state import RankState, Standstill, State, values_of
+from .totals import GpuState, Incident, LineCounts, LoaderState, NodeState, Seen, StreamHabits, Table
 
 STALE_US = 5_000_000
 
 
 class Loader(Struct, frozen=True, gc=False):
     facts: LoaderFacts
-    state: LoaderState
+    state: LoaderState  # but for its tally, which the periods have
+    held_share: float = 0  # of the rank's waits for data, held as costs are
 
 
 class Rank(Struct, frozen=True, gc=False):
@@ -47,6 +38,10 @@ class Rank(Struct, frozen=True, gc=False):
     warm_up_us: int | None
     usual_step_us: int | None
     waiting: Sync | None
+    waits_for: list[int]
+    held_by: tuple[int, int] | None  # the rank that it has waited for most, and in which group
+    stage: int | None  # of a pipeline
+    upstream: int | None
     blames: list[int]  # the ranks at the end of the chain that it waits on now
     owing: WorkerRow | None  # the worker that it waits for now
     where: Frame | None  # the line at which it, or that worker, is stalled
@@ -83,6 +78,7 @@ class Snapshot:
     ranks: dict[int, Rank]
     nodes: dict[str, NodeState]
     groups: dict[int, Group]
+    traffic: Table
     whole: Period
     recent: Period
     held: list[list[float]]
@@ -98,6 +94,21 @@ class Snapshot:
     @cached_property
     def steps(self) -> int:
         return max((rank.steps for rank in self.ranks.values()), default=0)
+
+    @cached_property
+    def uses(self) -> dict[int, mesh.GroupUse]:
+        """By group: what it is for, and its traffic."""
+        keys, replicas = self.traffic.keys, {rank.facts.replicas for rank in self.ranks.values()}
+        return mesh.uses(self.groups, keys, values_of(self.traffic, keys, mesh.TRAFFIC), replicas)
+
+    @cached_property
+    def stages(self) -> list[list[int]]:
+        """The ranks of each stage of the pipeline. Empty without one."""
+        found: dict[int, list[int]] = {}
+        for number, rank in self.ranks.items():
+            if rank.stage is not None:
+                found.setdefault(rank.stage, []).append(number)
+        return [found[stage] for stage in sorted(found)]
 
     @cached_property
     def unseen(self) -> list[int]:
@@ -117,29 +128,27 @@ class Snapshot:
 def take_snapshot(
     state: State,
     groups: Groups,
-    whole: Period,
-    recent: Period,
+    periods: tuple[Period, Period],
+    traffic: Table,
     past: tuple[Incident, ...],
     now_us: int | None,
 ) -> Snapshot:
     nodes = {name: _frozen(node) for name, node in state.nodes.items()}
     ends = [node.end for node in nodes.values() if node.end]
-    ended = bool(ends) and len(ends) == len(nodes)
+    ended = state.ended
     now_us = state.at_us if now_us is None or ended else max(now_us, state.at_us)
     codes = [end.exit_code for end in ends]
     exit_code = next((code for code in codes if code), 0 if ended and None not in codes else None)
-    kept = tear_down.incidents_before(past, state.ranks) if exit_code == 0 else past
+    kept = incidents.before_tear_down(past, state.ranks) if exit_code == 0 else past
     sizes = [rank.facts.world_size for rank in state.ranks.values() if rank.facts.world_size]
     by_uuid = {(name, gpu.facts.uuid): gpu for name, node in nodes.items() for gpu in node.gpus.values()}
-    chains: dict[tuple[int, ...], list[int]] = {}
+    blames, stages = waits.chain_ends_by_rank(state), mesh.stages(state.ranks)
     ranks = {}
     for number, rank in sorted(state.ranks.items()):
-        key = tuple(rank.waits_for)
-        if key not in chains:
-            chains[key] = waits.chain_ends(lambda each: state.ranks[each].waits_for, key) or rank.waits_for
         node = nodes.get(rank.node) or NodeState()
         gpus = [gpu for uuid in rank.facts.gpus if (gpu := by_uuid.get((rank.node, uuid)))]
-        ranks[number] = _rank(rank, node, gpus or readings.gpus_by_pid(rank.facts.pid, node), chains[key], now_us)
+        gpus = gpus or readings.gpus_by_pid(rank.facts.pid, node)
+        ranks[number] = _rank(rank, node, gpus, blames[number], stages.get(number), now_us)
     return Snapshot(
         job=state.job or JobFacts(""),
         attempt=state.attempt,
@@ -152,8 +161,9 @@ def take_snapshot(
         ranks=ranks,
         nodes=nodes,
         groups=dict(groups.by_key),
-        whole=whole,
-        recent=recent,
+        traffic=traffic,
+        whole=periods[0],
+        recent=periods[1],
         held=state.held,
         standstill=state.standstill,
         incidents=kept,
@@ -172,7 +182,9 @@ def _frozen(node: NodeState) -> NodeState:
     return node
 
 
-def _rank(rank: RankState, node: NodeState, gpus: list[GpuState], blames: list[int], now_us: int) -> Rank:
+def _rank(
+    rank: RankState, node: NodeState, gpus: list[GpuState], blames: list[int], stage: int | None, now_us: int
+) -> Rank:
     facts, owing = rank.facts, waits.owing_worker(rank)
     return Rank(
         number=facts.rank,
@@ -186,6 +198,10 @@ def _rank(rank: RankState, node: NodeState, gpus: list[GpuState], blames: list[i
         warm_up_us=rank.warm_up_us,
         usual_step_us=rank.usual_step_us,
         waiting=rank.waiting,
+        waits_for=rank.waits_for,
+        held_by=rank.held_by and rank.held_by[:2],
+        stage=stage,
+        upstream=rank.upstream,
         blames=blames,
         owing=owing,
         where=incidents.where_now(rank, owing.id if owing else -1) if rank.stacks or rank.stream else None,
@@ -202,11 +218,8 @@ def _rank(rank: RankState, node: NodeState, gpus: list[GpuState], blames: list[i
 
 
 def _loaders(rank: RankState) -> list[Loader]:
-    described, states = rank.facts.loaders, rank.loaders
-    if len(described) == len(states) == 1 and (state := states.get(described[0].id)):
-        return [Loader(described[0], replace(state))]
-    by_id = {each.id: each for each in described}
+    described, states, shares = {each.id: each for each in rank.facts.loaders}, rank.loaders, rank.held_shares
     return [
-        Loader(by_id.get(number) or LoaderFacts(number), replace(states.get(number) or LoaderState()))
-        for number in sorted(by_id.keys() | states.keys())
+        Loader(described.get(key) or LoaderFacts(key), replace(states.get(key) or LoaderState()), shares.get(key, 0))
+        for key in sorted(described.keys() | states.keys())
     ]

@@ -6,11 +6,15 @@ from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+import numpy as np
+
 from ..wire.codes import PHASES
 from ..wire.samples import Span, Tick
+from . import rows
 from .model import Model
-from .spans import unmatched_wait_us
-from .state import Incident, Leg, RankState
+from .settlement import Settlement
+from .state import RankState
+from .totals import Incident
 
 
 class Settled(NamedTuple):
@@ -19,34 +23,37 @@ class Settled(NamedTuple):
     end_us: int
     steps: int  # the rank's counts as it ended
     batches: int
-    wait_us: int  # of its time blocked
-    culprit: int | None
+    wait_us: int = 0  # of its time blocked
+    culprit: int | None = None
 
 
 def unroll(model: Model, ticks: Iterable[Tick]) -> Iterator[Tick | Settled | Incident]:
     """Each rank's spans come in order, once its peers have reported the collectives in them."""
-    queues: defaultdict[int, deque[tuple[Settled, Leg | None]]] = defaultdict(deque)
+    queues: defaultdict[int, deque[tuple[Settled, bool]]] = defaultdict(deque)
 
-    def hold(rank: RankState, span: Span, end_us: int, leg: Leg | None) -> None:
+    def hold(rank: RankState, span: Span, end_us: int) -> None:
         whole = span._replace(us=(span.us + (0,) * PHASES)[:PHASES])
-        entry = Settled(rank.facts.rank, whole, end_us, rank.steps, rank.batches, unmatched_wait_us(rank, span), None)
-        queues[entry.rank].append((entry, leg))
+        synced = rows.has_sync(np.frombuffer(rank.rows[-8 * rows.WIDTH :], "<i8")[None])[0]
+        queues[rank.facts.rank].append((Settled(rank.facts.rank, whole, end_us, rank.steps, rank.batches), synced))
 
-    def release(everything: bool) -> Iterator[Settled]:
-        for queue in queues.values():
-            while queue and (everything or (leg := queue[0][1]) is None or leg.wait_us is not None):
-                entry, leg = queue.popleft()
-                if leg is not None:  # one that no peer ever reported counts as waiting, as it does on screen
-                    entry = entry._replace(
-                        wait_us=leg.blocked_us if leg.wait_us is None else leg.wait_us, culprit=leg.culprit
-                    )
-                yield entry
+    def release(settlement: Settlement | None, everything: bool) -> Iterator[Settled]:
+        verdicts = defaultdict(list)
+        for number, *verdict in settlement.verdicts() if settlement else ():
+            verdicts[number].append(verdict)
+        for number, queue in queues.items() if settlement else ():
+            # A model that starts from a summary has rows from before the first span here.
+            own = iter(verdicts[number][len(verdicts[number]) - sum(synced for _, synced in queue) :])
+            while queue:
+                wait_us, culprit, settled = next(own) if queue[0][1] else (0, None, True)
+                if not (settled or everything):
+                    break
+                yield queue.popleft()[0]._replace(wait_us=wait_us or 0, culprit=culprit)
 
     model.on_span = hold
     for tick in ticks:
         model.incidents.clear()
-        model.apply(tick)
+        settlement = model.apply(tick)
         yield tick
-        yield from release(everything=False)
+        yield from release(settlement, everything=False)
         yield from model.incidents
-    yield from release(everything=True)
+    yield from release(model.settlement(), everything=True)

@@ -13,8 +13,8 @@ from itertools import pairwise
 from typing import Any, NamedTuple
 
 from ..findings.diagnose import Diagnosis
-from ..model.periods import Parts
 from ..model.snapshot import Snapshot
+from ..model.tally import Parts
 from . import report, units
 
 BLOCKS = 10

@@ -11,6 +11,9 @@ from ..model.periods import Period
 from ..model.snapshot import STALE_US, Snapshot
 from . import glyphs, units
 from .layout import wrapped
+from .notices import untimed_notice
+
+_STILL_US = 1_500_000
 
 
 def shown_period(snapshot: Snapshot) -> Period:
@@ -28,7 +31,7 @@ def status_line(diagnosis: Diagnosis, mode: Text, width: int) -> Text:
         if step_us := units.step_us(period, min(snapshot.ranks)):
             facts.append((2, f"{1e6 / step_us:{'.2f' if step_us > 1e5 else ',.0f'}} steps/s"))
         facts += [(1, f"computing {_computing(period)}"), (4, units.clock(snapshot))]
-    if snapshot.job.source == "outside":
+    if not snapshot.job.can.time_phases:
         facts = [*(each for each in facts if each[0] != 4), (-1, "estimated from outside")]
     if snapshot.attempt:
         facts.append((2, f"attempt {snapshot.attempt}"))
@@ -46,7 +49,7 @@ def status_line(diagnosis: Diagnosis, mode: Text, width: int) -> Text:
 
 def state_label(diagnosis: Diagnosis, mode: str, speed: float = 1) -> Text:
     snapshot = diagnosis.snapshot
-    if snapshot.job.source == "trace":
+    if snapshot.job.can.see_kernels:
         return Text("TRACE", "bold cyan")
     if snapshot.ended:
         return Text(diagnosis.state.upper().replace("UNKNOWN", "ENDED"), "bold red" if snapshot.exit_code else "bold")
@@ -71,7 +74,7 @@ def headline(diagnosis: Diagnosis, width: int, most: int = 3) -> list[Text]:
         return wrapped(worst.summary, width, badge(worst), "bold" if worst.reaches("warning") else "", most)
     if not snapshot.ranks:
         text = "No rank was seen." if snapshot.ended else "Waiting for the job to import torch and begin."
-    elif not snapshot.whole.wall_us and snapshot.job.source == "outside":
+    elif not snapshot.whole.wall_us and not snapshot.job.can.time_phases:
         text = "No stacks yet, so no breakdown: this is what /proc and NVML show."
     elif not snapshot.whole.wall_us:
         text = "The job ran no batch or forward pass." if snapshot.ended else "Starting: no batch or forward pass yet."
@@ -79,11 +82,22 @@ def headline(diagnosis: Diagnosis, width: int, most: int = 3) -> list[Text]:
         text = f"No verdict: ddptop failed in {next(iter(snapshot.failures))}."
     elif not slowdown.has_settled(snapshot):
         text = "Too short to judge." if snapshot.ended else "Warming up: a verdict needs a few seconds of steps."
+    elif blind := untimed_notice(snapshot):
+        return wrapped(blind, width, Text(" ? No verdict  ", "bold yellow"), most=most)
+    elif not snapshot.ended and (still_us := _still_us(snapshot)):
+        text = f"No rank has moved on for {words.duration(still_us)}."
     else:
         stalls = f" Findings lists {words.count(snapshot.incident_count, 'stall')}." if snapshot.incident_count else ""
         text = f"The ranks compute for {_computing(shown_period(snapshot))} of the time.{stalls}"
         return wrapped(text, width, Text(" ✔ No findings  ", "bold green"), most=most)
     return wrapped(text, width, most=most)
+
+
+def _still_us(snapshot: Snapshot) -> int:
+    """How long all ranks have stayed where they are, if that is unusual. A hang is called only later."""
+    ranks = [(rank.now.for_us, rank.usual_step_us) for rank in snapshot.ranks.values() if rank.now]
+    still = all(usual_us and for_us > max(_STILL_US, 3 * usual_us) for for_us, usual_us in ranks)
+    return min(ranks)[0] if ranks and still else 0
 
 
 def _computing(period: Period) -> str:

@@ -8,6 +8,15 @@ from ..findings import gpu_faults, words
 from ..model.snapshot import Snapshot
 
 
+def untimed_notice(snapshot: Snapshot) -> str:
+    keys = sorted({key for rank in snapshot.ranks.values() for key in rank.facts.untimed if key in snapshot.uses})
+    names = ", ".join(list(dict.fromkeys(snapshot.uses[key].label for key in keys))[:4])
+    return names and (
+        f"Some collectives of {names} cannot be timed, as they run in native code, a CUDA graph or another thread. "
+        "Waits in them count as compute, and may hide a slow rank. `ddptop profile` shows them."
+    )
+
+
 def notices_of(snapshot: Snapshot, others: Sequence[str] = ()) -> list[str]:
     """The most pressing first."""
     notices = list(others)
@@ -15,7 +24,8 @@ def notices_of(snapshot: Snapshot, others: Sequence[str] = ()) -> list[str]:
         f"ddptop failed in {what}, so findings may be missing ({error}). DDPTOP_LOG=FILE gives the details."
         for what, error in snapshot.failures.items()
     ]
-    if not snapshot.ranks and snapshot.ended and snapshot.job.source == "probe":
+    notices += filter(None, [untimed_notice(snapshot)])
+    if not snapshot.ranks and snapshot.ended and snapshot.job.can.see_inside:
         notices.append(
             "Saw no ranks: no process of the command ran a PyTorch model, DataLoader or process group "
             "with the probe. `python -I`, `-E` and anything that clears PYTHONPATH keep it out."
@@ -26,7 +36,7 @@ def notices_of(snapshot: Snapshot, others: Sequence[str] = ()) -> list[str]:
         notices.append(
             f"Lost {', '.join(hosts[:4])} ({words.ranks(lost)}) {words.duration(age_us)} ago. A culprit may be there."
         )
-    if snapshot.whole.wall_us and snapshot.job.source != "trace" and (unseen := snapshot.unseen):
+    if snapshot.whole.wall_us and not snapshot.job.can.see_kernels and (unseen := snapshot.unseen):
         notices.append(
             f"{words.ranks_do(unseen, 'is', 'are')} out of view, so waits for {'it' if len(unseen) == 1 else 'them'} "
             "count as comm, and the "
@@ -45,8 +55,8 @@ def notices_of(snapshot: Snapshot, others: Sequence[str] = ()) -> list[str]:
         )
     if snapshot.unmatched:
         notices.append(
-            f"{words.count(snapshot.unmatched, 'collective')} could not be matched, as some ranks reported them too "
-            "late. Waits for those ranks count as comm."
+            f"{words.count(snapshot.unmatched, 'collective')} could not be matched, as some ranks reported them "
+            "late or never. Waits for those ranks count as comm."
         )
     if missing := snapshot.incidents_lost:
         notices.append(f"The recording has lost the details of {words.count(missing, 'stall')}. Totals include them.")

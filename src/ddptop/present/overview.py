@@ -11,6 +11,7 @@ from ..findings.diagnose import Diagnosis
 from ..model import incidents
 from ..model.snapshot import Rank
 from . import glyphs, units
+from .groups import chain_lines, group_table, has_mesh, heat_map
 from .heading import badge, headline
 from .layout import wrapped
 from .loaders import worker_table
@@ -46,6 +47,7 @@ def overview(
     if diagnosis.findings and diagnosis.findings[0].reaches("warning") and len(lines) + len(rows) < table_room(height):
         lead = Text("Fix  ".rjust(badge(diagnosis.findings[0]).cell_len), "bold green")
         lines += wrapped(diagnosis.findings[0].fix, width, lead, most=3)
+    lines += chain_lines(diagnosis, width, most=1 if height < 30 else 3) if has_mesh(snapshot) else []
     said = notices_of(snapshot, notices)
     foot = [
         line
@@ -70,7 +72,9 @@ def overview(
     # The rest comes in order of worth, as far as there is room. Each takes whole items only.
     extras = (
         [[line] for line in gpu_lines(rank)],
+        [group_table(snapshot, each=False)] if has_mesh(snapshot) else [],
         _more_findings(diagnosis, width),
+        [heat_map(snapshot, width)],
         [table.history(rows[top : top + min(room, _HISTORY_ROWS)], width)],
         _incidents(diagnosis, width),
         [_stall_stack(diagnosis, rank)],

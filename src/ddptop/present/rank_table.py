@@ -9,7 +9,7 @@ from rich.text import Text
 from ..findings import words
 from ..findings.diagnose import Diagnosis
 from ..model.snapshot import STALE_US, Rank
-from ..model.state import GpuState
+from ..model.totals import GpuState
 from . import glyphs, units
 from .figures import slowdown_reasons
 from .heading import shown_period
@@ -86,7 +86,7 @@ class RankTable:
         room = width - self._label_width - 4
         pasts = [self._snapshot.ranks[row[0]].history[-room:] for row in rows]
         longest = max(map(len, pasts))
-        if longest < 2 or self._snapshot.job.source == "trace":
+        if longest < 2 or self._snapshot.job.can.see_kernels:
             return []
         lines = [Text(f"  {'RANK':>{self._label_width}} LATELY, a second to a cell", "bold")]
         for row, past in zip(rows, pasts, strict=True):

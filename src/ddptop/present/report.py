@@ -10,10 +10,11 @@ from ..findings import gpu_faults
 from ..findings.diagnose import Diagnosis
 from ..findings.finding import Finding
 from ..model import incidents
+from ..model.mesh import GroupUse
 from ..model.snapshot import Loader, Rank, Snapshot
-from ..model.state import GpuState
-from ..model.tally import LoaderTally
+from ..model.totals import GpuState, LoaderTally
 from ..wire import codes
+from ..wire.ranges import from_ranges
 from ..wire.samples import Frame, Usage, WorkerRow
 from .figures import kernel_figures, slowdown_reasons
 from .notices import notices_of
@@ -40,8 +41,10 @@ def report(diagnosis: Diagnosis, notices: Sequence[str] = ()) -> Json:
             "command": snapshot.job.command,
             "started_at": _seconds(snapshot.first_us or None),
             "updated_at": _seconds(snapshot.at_us or None),
+            "replay_error": None if (error := snapshot.whole.replay_error) is None else round(error, 4),
         },
         "ranks": [_rank(snapshot, rank) for rank in snapshot.ranks.values()],
+        "groups": [_group(use) for use in snapshot.uses.values()],
         "findings": [finding(each) for each in diagnosis.findings],
         "incidents": [_incidents(group) for group in incidents.grouped(snapshot.incidents)],
         "notices": notices_of(snapshot, notices),
@@ -77,16 +80,30 @@ def _rank(snapshot: Snapshot, rank: Rank) -> Json:
         "rank": rank.number,
         "host": rank.host,
         "pid": rank.facts.pid,
-        "steps": rank.steps if rank.steps or snapshot.job.source == "probe" else None,
+        "steps": rank.steps if rank.steps or snapshot.job.can.see_inside else None,
         "clock": rank.facts.clock,
         "seconds": {name: _seconds(us if parts.total else None) for name, us in seconds.items()},
-        "caused_wait_s": _seconds(tally.caused_us if parts.total and rank.facts.clock != "estimate" else None),
+        "caused_wait_s": _seconds(tally.caused_us if parts.total and rank.facts.timed else None),
         "phase": codes.PHASE_NAMES[rank.now.phase] if rank.now else None,
         "waits_for": rank.blames,
+        "stage": rank.stage,
         "loaders": [_loader(each, tally.loaders.get(each.facts.id)) for each in rank.loaders],
         "workers": [_worker(loader, row) for loader in rank.loaders for row in loader.state.workers],
         "gpus": [_gpu(gpu, allocators.get(gpu.facts.uuid)) for gpu in rank.gpus],
         "kernels": kernel_figures(rank.profile) if rank.profile else None,
+    }
+
+
+def _group(use: GroupUse) -> Json:
+    return {
+        "name": use.group.name,
+        "description": use.group.description or None,
+        "ranks": from_ranges(use.group.ranks),
+        "role": use.role,
+        "calls": use.calls,
+        "bytes": use.bytes,
+        "comm_s": _seconds(use.comm_us),
+        "peer_wait_s": _seconds(use.peer_us),
     }
 
 

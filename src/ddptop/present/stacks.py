@@ -10,7 +10,7 @@ from rich.text import Text
 
 from ..findings import words
 from ..model.snapshot import Rank, Snapshot
-from ..model.state import Seen
+from ..model.totals import Seen
 from ..wire.samples import Frame
 
 _MAX_GROUPS = 64

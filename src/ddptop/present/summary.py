@@ -11,7 +11,9 @@ from ..findings.finding import Finding
 from ..model import incidents
 from ..model.snapshot import Snapshot
 from . import units
-from .notices import notices_of
+from .chains import chains
+from .groups import group_table, has_mesh
+from .notices import notices_of, untimed_notice
 
 _MAX_ROWS = 16
 _WIDTH = 100
@@ -22,10 +24,13 @@ def summary(diagnosis: Diagnosis, notices: Sequence[str] = (), brief: bool = Fal
     lines = [_title(diagnosis)]
     if snapshot.whole.wall_us:
         lines += ["", *_table(diagnosis)]
+    if snapshot.whole.wall_us and has_mesh(snapshot):
+        table = [f" {line.plain}" for line in group_table(snapshot, each=False)]
+        lines += ["", *table, *(f"  Waits: {each}" for each in chains(diagnosis)[:4])]
     for finding in diagnosis.findings:
         lines += ["", *_finding(finding, brief)]
     if snapshot.whole.wall_us and not diagnosis.findings:
-        lines += ["", "No findings."]
+        lines += ["", f"No verdict: {blind}" if (blind := untimed_notice(snapshot)) else "No findings."]
     if groups := incidents.grouped(snapshot.incidents):
         lines += [
             "",
@@ -63,7 +68,7 @@ def describe_incidents(group: incidents.IncidentGroup) -> str:
 def _title(diagnosis: Diagnosis) -> str:
     snapshot = diagnosis.snapshot
     facts = [units.ending(snapshot) or diagnosis.state]
-    if snapshot.job.source == "trace":
+    if snapshot.job.can.see_kernels:
         facts = ["trace"]
     if snapshot.attempt:
         facts.append(f"attempt {snapshot.attempt}")

@@ -3,30 +3,38 @@
 from __future__ import annotations
 
 import functools
+import os
 import weakref
 from threading import get_ident
 from typing import Any
 
 import torch
 
-from ..wire.codes import BLOCKED, COMPUTE_PHASES, FORWARD, HOST, OPS
+from ..wire.codes import BLOCKED, COMPUTE_PHASES, FORWARD, HOST, JOINED, LAUNCH, OPS
+from ..wire.runtime import INJECTED_VARIABLE
 from . import groups, private, side_streams
-from .aide import calling_line
+from .cuda_clock import Capture
 from .guard import RAISED, wrap
-from .ledger import NO_SYNC, SyncFields
 from .private import Target
 from .rank import rank
+from .responder import calling_line
+from .timer import NO_SYNC, SyncFields
 
 Args = tuple[Any, ...]
 
+Launch = tuple[int, Any, groups.Group, int]  # the phase to go back to, the group twice, and its seq before
+
 _RENDEZVOUS, _SEND, _RECV, _WAIT = map(OPS.index, ("rendezvous", "send", "recv", "wait"))
-_launched: weakref.WeakKeyDictionary[Any, SyncFields] = weakref.WeakKeyDictionary()
+_launched: weakref.WeakKeyDictionary[Any, list[SyncFields]] = weakref.WeakKeyDictionary()  # by work
 _unwaited = [NO_SYNC]
 _batched: list[list[SyncFields]] = []  # the calls of each batch that is being put together
+_miscounted: weakref.WeakSet[Any] = weakref.WeakSet()  # groups with messages that were not counted
 
 
 def install() -> None:
     feature = "timing collectives"
+    if os.environ.pop(INJECTED_VARIABLE, None):
+        _miscounted.update(private.process_groups())
     for op, methods in private.GROUP_METHODS.items():
         for method in methods:
             if hasattr(torch.distributed.ProcessGroup, method):
@@ -59,45 +67,78 @@ def leave(phase: int, result: object) -> None:
     rank.end_span(phase, result is not RAISED)
 
 
-def _enter_launch(op: int, args: Args, kwargs: object) -> tuple[int, Any, groups.Group, int] | None:
+def begin_launch(op: int, process_group: Any, tensors: Any, peer: int = -1, tag: int = 0) -> Launch | None:
+    """A send's or a receive's `peer` is its rank within the group."""
+    is_message = op in (_SEND, _RECV)
     if not can_block():
+        if is_message:
+            _miscounted.add(process_group)
         return None
-    group = groups.known(args[0])
-    seq = group.seq(args[0])
+    group = groups.known(process_group)
+    seq = group.seq(process_group)
     with private.unobserved():
-        nbytes = _nbytes(args[1]) if len(args) > 1 else 0
-    if op in (_SEND, _RECV):
-        peer = args[2] if len(args) > 3 else -1
-        sync = (group.key, group.members[peer] if 0 <= peer < len(group.members) else -1, op, nbytes)
+        nbytes = _nbytes(tensors)
+    if not is_message:
+        sync = (group.key, seq + 1, op, nbytes, 0)
+    elif 0 <= peer < len(group.members):
+        tag = 0 if "nccl" in group.backend else tag  # which has no tags
+        message = 0 if process_group in _miscounted else group.number_message(op, peer, tag)
+        sync = (group.key, group.members[peer], op, nbytes, message)
     else:
-        sync = (group.key, seq + 1, op, nbytes)
-    if rank.phase == FORWARD or op in (_SEND, _RECV):
+        _miscounted.add(process_group)
+        sync = (group.key, -1, op, nbytes, 0)
+    if is_message or rank.phase == FORWARD:
         rank.note_model_parallel()
-    return enter(sync), args[0], group, seq
+    if Capture.depth:  # its replays will pass every hook by
+        group.note_untimed()
+    return enter(sync), process_group, group, seq
 
 
-def _leave_launch(token: tuple[int, Any, groups.Group, int], work: Any) -> None:
-    phase, process_group, group, seq = token
-    _, _, op, nbytes = rank.sync
-    advanced = group.seq(process_group) - seq
+def count_launch(launch: Launch) -> None:
+    """Keep the group's numbers in step with torch's, once the call has returned."""
+    _, process_group, group, seq = launch
+    op, advanced = rank.sync[2], group.seq(process_group) - seq
     if op in (_SEND, _RECV):
         group.skew += advanced
-    elif not advanced:
+    elif advanced:
+        group.timed += advanced
+    else:
         group.side_seq += 1
-        rank.set_sync((group.side_key(), group.side_seq, op, nbytes))
+        rank.set_sync((group.side_key(), group.side_seq, *rank.sync[2:]))
+
+
+def begin_wait(syncs: list[SyncFields]) -> int | None:
+    """Like `enter`, for what was launched earlier, as one call or as a batch."""
+    if side_streams.defer(syncs[-1]):
+        return None
+    for sync in syncs[:-1]:
+        rank.set_sync(sync)
+        rank.end_span(rank.phase, JOINED)
+    return enter(syncs[-1])
+
+
+def _enter_launch(op: int, args: Args, kwargs: dict[str, Any]) -> tuple[Launch, bool] | None:
+    launch = begin_launch(op, args[0], args[1:2], *args[2:4] if op in (_SEND, _RECV) and len(args) > 3 else ())
+    return launch and (launch, getattr(kwargs.get("opts", args[-1]), "asyncOp", True))
+
+
+def _leave_launch(token: tuple[Launch, bool], work: Any) -> None:
+    launch, is_async = token
+    phase = launch[0]
+    count_launch(launch)
+    if work is not None and work is not RAISED:
+        _launched[work] = [rank.sync]
     if _batched and work is not RAISED:  # nothing is launched until the batch ends
         _batched[-1].append(rank.sync)
-        if work is not None:
-            _launched[work] = rank.sync
         rank.switch(phase)
-    elif work is None and side_streams.defer(rank.sync):
-        _unwaited[0] = rank.sync
-        rank.switch(phase)
-    elif work is None or work is RAISED:  # NCCL ran it on the current stream, and there will be no wait()
-        leave(phase, work)
+    elif work is RAISED or (work is None and not side_streams.defer(rank.sync)):
+        leave(phase, work)  # NCCL ran it on the current stream, and there will be no wait()
     else:
-        _launched[work] = _unwaited[0] = rank.sync
-        rank.switch(phase)
+        _unwaited[0] = rank.sync
+        if is_async or work is None:
+            rank.end_span(phase, LAUNCH)
+        else:
+            rank.switch(phase)
 
 
 def _begin_batch(token: bool, result: object) -> None:
@@ -106,19 +147,17 @@ def _begin_batch(token: bool, result: object) -> None:
 
 
 def _end_batch(calls: list[SyncFields], work: Any) -> None:
-    """A batch has one `Work`. With several peers in it, it is not known which of them keeps it waiting."""
+    """A batch has one `Work`. Its messages each have a peer, but its collectives become one."""
     if calls and work is not None and work is not RAISED:
-        group, peer, op, _ = max(reversed(calls), key=lambda each: each[2] == _RECV)
-        if op in (_SEND, _RECV) and any(each[1] != peer for each in calls):
-            peer = -1
-        _launched[work] = (group, peer, op, sum(each[3] for each in calls))
+        messages = sorted((each for each in calls if each[2] in (_SEND, _RECV)), key=lambda each: each[2])
+        syncs = _launched[work] = messages or [(*calls[-1][:3], sum(each[3] for each in calls), 0)]
+        for sync in syncs:
+            rank.set_sync(sync)
+            rank.end_span(rank.phase, LAUNCH)
 
 
 def _enter_wait(args: Args, kwargs: object) -> int | None:
-    if not can_block():
-        return None
-    sync = _launched.pop(args[0], (0, 0, _WAIT, 0))
-    return None if side_streams.defer(sync) else enter(sync)
+    return begin_wait(_launched.pop(args[0], [(0, 0, _WAIT, 0, 0)])) if can_block() else None
 
 
 def _enter_rendezvous(args: Args, kwargs: dict[str, Any]) -> int | None:
@@ -129,7 +168,7 @@ def _enter_rendezvous(args: Args, kwargs: dict[str, Any]) -> int | None:
         if isinstance(kwargs.get(name), int) and kwargs[name] >= 0:
             rank.facts[name] = kwargs[name]
     rank.publish()
-    return enter((0, 0, _RENDEZVOUS, 0))
+    return enter((0, 0, _RENDEZVOUS, 0, 0))
 
 
 def _leave_rendezvous(phase: int, result: object) -> None:

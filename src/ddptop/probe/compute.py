@@ -13,18 +13,19 @@ from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from ..wire.codes import BACKWARD, BLOCKED, COMPILE, COMPUTE_PHASES, FORWARD, GC, HOST, OPTIMIZER
-from . import devices, private
-from .aide import calling_line
+from . import devices, groups, private
 from .ddp import Marker
 from .guard import Guard, guarded, wrap
 from .imports import after_import
-from .ledger import SWITCHING
 from .modules import wrap_modules
 from .rank import rank
+from .responder import calling_line
+from .timer import SWITCHING
 
 Args = tuple[Any, ...]
 Token = tuple[int, int]  # the phase to go back to, and the model's id
 
+_FIRST_COUNT, _COUNT_EVERY = 4, 256
 _BEFORE_FORWARD = frozenset({HOST, OPTIMIZER})
 # Younger collections take microseconds. Python 3.14 has two generations where others have three.
 _OLD_GENERATION = 1 if sys.version_info >= (3, 14) else 2
@@ -37,6 +38,8 @@ class _State:
     def reset(self) -> None:
         self.first_model = 0
         self.met_module = False
+        self.forwards = 0
+        self.next_count = (_FIRST_COUNT, 0)  # of untimed collectives: at which forward, and the steps at the last
         self.has_loss = False  # the latest forward returned it
         self.compiled_calls: list[Token | None] = []
         self.optimizer_depth = 0
@@ -47,6 +50,7 @@ class _State:
 
 
 _state = _State()
+_untimed_counter = guarded("counting untimed collectives", groups.count_untimed)
 
 
 def install() -> None:
@@ -104,12 +108,21 @@ def _enter_forward(model: int, module: Any) -> Token | None:
         if not rank.started and not rank.start():
             return None
         _meet_model(model, module)
+    _state.forwards += 1
+    if _state.forwards == _state.next_count[0]:
+        _count_untimed()
     if rank.between_steps is not None and phase == HOST:
         rank.between_steps()
     if private.cuda_is_up() and module is not None:
         devices.observe_model(module)
     rank.switch(FORWARD)
     return phase, model
+
+
+def _count_untimed() -> None:
+    steps = rank.steps or rank.batches
+    _untimed_counter(steps - _state.next_count[1])
+    _state.next_count = (_state.forwards + min(_state.forwards, _COUNT_EVERY), steps)
 
 
 def _meet_model(model: int, module: Any) -> None:

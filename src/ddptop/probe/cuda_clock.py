@@ -1,6 +1,6 @@
 """The clock of a CUDA stream.
 
-The host runs ahead of the device, so each mark records an event on the training stream, and the ledger hears of
+The host runs ahead of the device, so each mark records an event on the training stream, and the timer hears of
 it once the event has finished. The oldest unfinished mark says where the device is. Nothing here waits for it.
 """
 
@@ -17,7 +17,7 @@ import torch
 from ..wire.codes import GPU_WORK, HOST
 from ..wire.debug import dropped
 from . import guard
-from .ledger import Close, Ledger, Site, SyncFields
+from .timer import Close, Site, SyncFields, Timer
 
 MAX_PENDING = 4096
 CLOSE_LOOK_NS = 1_000_000  # between looks at a stream that works outside the model's phases
@@ -53,7 +53,7 @@ class Position(NamedTuple):
 class CudaClock:
     name = "cuda"
 
-    def __init__(self, ledger: Ledger, device: Any, thread: int) -> None:
+    def __init__(self, timer: Timer, device: Any, thread: int) -> None:
         """`device` holds a tensor of the job's, so its context exists already."""
         self.devices = [device]
         self.allocator_mb: list[tuple[int, int]] = []
@@ -62,9 +62,9 @@ class CudaClock:
         self.caught_up_ns = 0  # when the device last had nothing queued as the host's own code ended
         self.watching = False  # the interval that the host is in deserves close looks
         self.bell = _thread.allocate_lock()  # released as such an interval begins
-        self._ledger = ledger
+        self._timer = timer
         self._pending: deque[tuple[Any, int, int, Close | None, SyncFields, Site | None]] = deque()
-        self._interval = (ledger.phase, ledger.sync, ledger.site)  # the host's
+        self._interval = (timer.phase, timer.sync, timer.site)  # the host's
         self._free: list[Any] = []
         self._last: Any = None
         self._last_ns = 0  # when the device passed it, by the host's clock
@@ -83,14 +83,14 @@ class CudaClock:
     def mark(self, phase: int, host_ns: int, close: Close | None) -> None:
         if capturing():
             return
-        ledger, pending = self._ledger, self._pending
+        timer, pending = self._timer, self._pending
         if len(pending) < MAX_PENDING:
             event = self._free.pop() if self._free else torch.cuda.Event(enable_timing=True)
             event.record(self.stream)
             pending.append((event, phase, host_ns, close, self._interval[1], self._interval[2]))
         else:
             guard.note(f"some time is in the wrong part, as the host got over {MAX_PENDING:,} marks ahead of the GPU")
-        self._interval = (ledger.phase, ledger.sync, ledger.site)
+        self._interval = (timer.phase, timer.sync, timer.site)
         # Reading as the host's own code ends puts the last step on record before the next can stall.
         due = close is not None or phase == HOST or len(pending) > _READ_AT_PENDING
         if due and get_ident() == self.thread:  # autograd's thread, which marks inside backward, only records
@@ -98,14 +98,14 @@ class CudaClock:
             if host_ns > self._allocator_due_ns:
                 self._allocator_due_ns = host_ns + _ALLOCATOR_EVERY_NS
                 self.allocator_mb = _allocator_mb(self.devices)
-        self.watching = ledger.phase == HOST and self._watches.get(phase, 0) > 0
+        self.watching = timer.phase == HOST and self._watches.get(phase, 0) > 0
         if self.watching:
             self._watches[phase] -= 1
             if self.bell.locked():
                 self.bell.release()
 
     def read(self) -> bool:
-        """Give the ledger every mark that the device has passed. True if it has passed them all."""
+        """Give the timer every mark that the device has passed. True if it has passed them all."""
         if reading.acquire(False):
             try:
                 self._read()
@@ -131,11 +131,11 @@ class CudaClock:
 
     def close_look_ns(self, now_ns: int) -> int:
         """The time between two close looks, which grows with the device's stay in one place."""
-        return min(max(CLOSE_LOOK_NS, (now_ns - self._ledger.through_ns) // 32), REST_NS)
+        return min(max(CLOSE_LOOK_NS, (now_ns - self._timer.through_ns) // 32), REST_NS)
 
     def _split_host_time(self, busy: bool) -> None:
         now_ns = monotonic_ns()
-        late = now_ns - self._working_ns > _LATE_LOOK_NS + (self._working_ns - self._ledger.through_ns) // 2
+        late = now_ns - self._working_ns > _LATE_LOOK_NS + (self._working_ns - self._timer.through_ns) // 2
         if self._working_ns and (late or not busy):
             self._advance(GPU_WORK, min(now_ns, self._working_ns + self.close_look_ns(self._working_ns) // 2))
             self._working_ns = 0
@@ -145,7 +145,7 @@ class CudaClock:
         if self._working_ns:  # twice in a row, so it is more than a small kernel
             self._watches[self._last_phase] = _WATCHES
         else:
-            seen_idle = self._idle_ns >= self._ledger.through_ns
+            seen_idle = self._idle_ns >= self._timer.through_ns
             self._advance(HOST, max(now_ns - _LATE_LOOK_NS, (self._idle_ns + now_ns) // 2 if seen_idle else 0))
         self._working_ns = now_ns
 
@@ -169,7 +169,7 @@ class CudaClock:
         if self._working_ns:
             held = host_ns - self._working_ns < 5 * self.close_look_ns(self._working_ns)
             self._advance(GPU_WORK, host_ns if held else self._working_ns + CLOSE_LOOK_NS // 2)
-        if host_ns - self._ledger.through_ns > _DOUBTFUL_NS:
+        if host_ns - self._timer.through_ns > _DOUBTFUL_NS:
             self._watches.setdefault(self._last_phase, _FIRST_WATCHES)
         if self._last_ns - host_ns < _CAUGHT_UP_NS:
             self.caught_up_ns = host_ns = self._last_ns
@@ -177,7 +177,7 @@ class CudaClock:
 
     def _advance(self, phase: int, until_ns: int, close: Close | None = None) -> None:
         # An event on another stream can be passed before its predecessor.
-        self._ledger.advance(phase, max(until_ns, self._ledger.through_ns), close)
+        self._timer.advance(phase, max(until_ns, self._timer.through_ns), close)
 
 
 def capturing() -> bool:

@@ -32,6 +32,7 @@ class Marker:
     def __init__(self, ddp: Any) -> None:
         self.ddp = weakref.ref(ddp, self.let_go)
         self.group = groups.known(ddp.process_group)
+        self.group.has_ddp = True
         self.nbytes = sum(p.numel() * p.element_size() for p in ddp.parameters() if p.requires_grad)
         self.collectives = 0  # in the last backward that had any
         self.rebuilding = True
@@ -68,7 +69,7 @@ class Marker:
     def reduce_all(self) -> None:
         """Under static_graph, the first backward sends no bucket until it has ended."""
         if self.watching and rank.phase == BACKWARD:
-            collectives.enter((self.group.key, self._count() - self.group.skew + 1, _GRADIENTS, self.nbytes))
+            collectives.enter((self.group.key, self._count() - self.group.skew + 1, _GRADIENTS, self.nbytes, 0))
 
     def _computed(self) -> None:
         count = self._count()
@@ -77,7 +78,7 @@ class Marker:
             seq, key, latest = count - self.group.skew, self.group.key, rank.sync
             if latest[1] != seq or latest[0] != key or collectives.is_in_flight(latest):
                 self.collectives = count - self._count_before
-                collectives.enter((key, seq, _GRADIENTS, self.nbytes))
+                collectives.enter((key, seq, _GRADIENTS, self.nbytes, 0))
 
     def _computed_nested(self) -> None:
         """DDP waits at the end of whichever backward makes its last bucket ready, a nested one too."""
@@ -144,7 +145,7 @@ def _enter(process_group: Any, op: int) -> tuple[int, Any, int] | None:
         return None
     group = groups.known(process_group)
     seq = group.seq(process_group)
-    return collectives.enter((group.key, seq + 1, op, 0)), process_group, seq
+    return collectives.enter((group.key, seq + 1, op, 0, 0)), process_group, seq
 
 
 def _leave(token: tuple[int, Any, int], result: object) -> None:
@@ -152,7 +153,7 @@ def _leave(token: tuple[int, Any, int], result: object) -> None:
     if groups.known(process_group).seq(process_group) > seq:
         collectives.leave(phase, result)
     else:  # it had nothing to send
-        rank.set_sync((rank.sync[0], seq, rank.sync[2], 0))
+        rank.set_sync((rank.sync[0], seq, rank.sync[2], 0, 0))
         rank.phase = phase
         rank.switch(phase)
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from ..wire.codes import TAG_SHIFT
 from ..wire.debug import ignoring
 from ..wire.ranges import to_ranges
 from . import devices, guard, private, stream_watch
@@ -16,6 +17,7 @@ from .cuda_clock import Capture
 from .rank import rank
 
 _DESTROYED_KEPT = 50
+_TAGS = 1024
 _Unfinished = tuple[int, int, str, list[tuple[str, int, str]]]  # group, seq, name, and the call's stack
 
 
@@ -29,8 +31,14 @@ class Group:
         if type(group) is not torch.distributed.ProcessGroup:
             guard.report(f"timing the collectives of {type(group).__name__}", "it is written in Python")
         self.members = members
+        self.has_two_backends = len({each.partition(":")[2] for each in self.backend.split(",")}) > 1
         self.skew = 0  # gloo counts sends and receives, which only some ranks make
         self.side_seq = 0
+        self.timed = 0  # of its sequence numbers
+        self.has_ddp = False  # whose buckets are timed all together
+        self.untimed: int | None = None  # as of the last count
+        self._messages: Counter[tuple[int, int, int]] = Counter()
+        self._description = str(getattr(group, "group_desc", ""))
         self.counter = private.collective_counter(group) or (lambda group: int)  # which always gives 0
         self._timeout_s = private.timeout_s(group)
         self.key = self._register("")
@@ -38,6 +46,17 @@ class Group:
 
     def seq(self, group: Any) -> int:
         return self.counter(group)() - self.skew
+
+    def number_message(self, op: int, peer: int, tag: int) -> int:
+        """The number that the peer gives to the other half. Messages with one tag keep their order."""
+        key = (op, peer, tag % _TAGS)
+        self._messages[key] += 1
+        return key[2] << TAG_SHIFT | self._messages[key]
+
+    def note_untimed(self) -> None:
+        if self.key and self.key not in rank.facts.setdefault("untimed", []):
+            rank.facts["untimed"].append(self.key)
+            rank.publish()
 
     def side_key(self) -> int:
         """A group with two backends numbers only the default one's collectives, so we count the rest."""
@@ -52,6 +71,7 @@ class Group:
         _generations[identity] += 1  # names are used again after destroy_process_group()
         key = zlib.crc32(f"{identity}{_generations[identity]}".encode()) or 1
         facts = {"name": self.name, "ranks": ranges, "backend": self.backend, "timeout_s": self._timeout_s}
+        facts["description"] = "" if self._description in ("undefined", "default_pg") else self._description
         alive = {each for group in _groups.values() for each in (group.key, group._side_key)}
         recent = len(rank.facts["groups"]) - _DESTROYED_KEPT
         kept = [each for at, each in enumerate(rank.facts["groups"]) if at >= recent or each["key"] in alive]
@@ -75,6 +95,15 @@ def known(group: Any) -> Group:
     if found is None:
         found = _groups[group] = Group(group)
     return found
+
+
+def count_untimed(steps: int) -> None:
+    """Find the groups whose sequence numbers have outrun the timed calls, in the steps since the last count."""
+    for process_group in private.process_groups():
+        group = known(process_group)
+        before, group.untimed = group.untimed, group.seq(process_group) - group.timed
+        if before is not None and not group.has_ddp and group.untimed - before >= max(3, steps // 2):
+            group.note_untimed()
 
 
 def _unfinished(request: object) -> list[_Unfinished] | None:

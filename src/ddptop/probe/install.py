@@ -9,7 +9,7 @@ from types import CodeType, FunctionType
 
 import torch
 
-from . import aide, collectives, compute, ddp, devices, groups, guard, loaders, private, window, worker
+from . import collectives, compute, ddp, devices, functional, groups, guard, loaders, private, responder, window, worker
 from .rank import rank
 
 _MARK = "_ddptop_probed"
@@ -26,9 +26,9 @@ def install() -> None:
     if guard.problems:
         rank.open()  # to report that, as hooks that torch.compile can see would slow the job
         return
-    parts = [aide, compute, devices, loaders, worker, window]
+    parts = [responder, compute, devices, loaders, worker, window]
     if torch.distributed.is_available():
-        parts += [groups, collectives, ddp]
+        parts += [groups, collectives, functional, ddp]
     for part in parts:
         guard.guarded(part.__name__.rpartition(".")[2], part.install)()
 

@@ -16,12 +16,12 @@ from ..wire import ring
 from ..wire.codes import COMPUTE_PHASES, DATA, EPOCH_START, HOST
 from ..wire.debug import dropped
 from . import private, window
-from .aide import frames_of
 from .batches import fingerprint, first_tensor_size
 from .guard import RAISED, guarded, note, wrap
 from .imports import after_import
 from .private import Target
 from .rank import rank
+from .responder import frames_of
 
 Args = tuple[Any, ...]
 

@@ -57,7 +57,7 @@ def put_in_place(target: private.Target, hook: Any, original: Any) -> None:
     setattr(owner, name, hook)
     # A function pickles only if its own name leads back to it, so all of its names must.
     own_name = getattr(original, "__name__", name)
-    for holder in [owner] if isinstance(owner, type) else list(sys.modules.values()):
+    for holder in list(sys.modules.values()) if isinstance(owner, ModuleType) else [owner]:
         if _names_in(holder).get(own_name) is original:
             setattr(holder, own_name, hook)
 

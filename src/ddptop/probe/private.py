@@ -89,6 +89,38 @@ GROUP_METHODS = {
     "recv": ("recv", "recv_anysource"),
 }  # fmt: skip
 
+# Functional collectives. DTensor and compiled graphs call them through `_op`.
+_FUNCTIONAL_SPACES = ("_c10d_functional", "_c10d_functional_autograd")
+FUNCTIONAL_OPS = {
+    "all_reduce": ("all_reduce", "all_reduce_", "all_reduce_coalesced", "all_reduce_coalesced_"),
+    "all_gather": ("all_gather_into_tensor", "all_gather_into_tensor_out", "all_gather_into_tensor_coalesced"),
+    "reduce_scatter": ("reduce_scatter_tensor", "reduce_scatter_tensor_out", "reduce_scatter_tensor_coalesced"),
+    "all_to_all": ("all_to_all_single",),
+    "broadcast": ("broadcast", "broadcast_"),
+    "send": ("isend",),
+    "recv": ("irecv",),
+}
+
+
+def functional_targets(name: str) -> list[Target]:
+    """The calls of that operator, with and without the overload's name, in the namespaces that have it."""
+    spaces = [each for each in _FUNCTIONAL_SPACES if hasattr(getattr(torch.ops, each), name)]
+    return [Target("torch", f"ops.{space}.{name}{overload}._op") for space in spaces for overload in ("", ".default")]
+
+
+def group_named(name: Any) -> Any:
+    return torch._C._distributed_c10d._resolve_process_group(name) if isinstance(name, str) else name
+
+
+def process_groups() -> list[Any]:
+    return list(torch.distributed.distributed_c10d._world.pg_map) if torch.distributed.is_available() else []
+
+
+def storage_id(tensor: Any) -> int:
+    """By which torch, too, finds the work that a tensor waits for."""
+    return int(torch._C._storage_id(tensor))
+
+
 is_dynamo_compiling: Callable[[], bool] = getattr(torch.compiler, "is_dynamo_compiling", lambda: False)
 # As torch.cuda.is_initialized(), but true in a forked child too, and with no call of Python code.
 cuda_is_up: Callable[[], bool] = partial(vars(torch.cuda).get, "_initialized", True)

@@ -15,11 +15,11 @@ from ..wire import ring
 from ..wire.codes import BACKWARD, HOST
 from ..wire.debug import ignoring
 from ..wire.runtime import JOB_VARIABLE
-from . import aide, guard, private
-from .ledger import Ledger
+from . import guard, private, responder
+from .timer import Timer
 
 
-class Rank(Ledger):
+class Rank(Timer):
     """Hooks act only on `thread`, so no lock is needed. It is None where the probe must stay inert."""
 
     def __init__(self) -> None:
@@ -28,7 +28,7 @@ class Rank(Ledger):
         self.reset(threading.main_thread().ident)
 
     def reset(self, thread: int | None) -> None:
-        self.reset_ledger()
+        self.reset_timer()
         self.thread = thread
         self.ring: ring.RingWriter | None = None
         self.backwards = 0
@@ -60,7 +60,7 @@ class Rank(Ledger):
         if self.ring is None:
             self.thread = None
             return False
-        self.open_ledger(self.ring)
+        self.open_timer(self.ring)
         self.facts.update(
             torch=str(torch.__version__),
             problems=guard.problems,
@@ -69,14 +69,14 @@ class Rank(Ledger):
             world_size=_whole_number("WORLD_SIZE"),
         )
         self.publish()
-        aide.start(self.ring, self.requests, lambda: self.thread)
+        responder.start(self.ring, self.requests, lambda: self.thread)
         return True
 
     def start(self) -> bool:
         """Begin the breakdown, at the first batch or forward."""
         if not self.open():
             return False
-        self.start_ledger()
+        self.start_timer()
         self.note_membership()
         return True
 

@@ -9,9 +9,9 @@ import torch
 
 from .cuda_clock import CudaClock, capturing
 from .guard import wrap
-from .ledger import SyncFields
 from .private import Target
 from .rank import rank
+from .timer import SyncFields
 
 Args = tuple[Any, ...]
 

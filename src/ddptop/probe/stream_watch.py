@@ -21,7 +21,7 @@ import torch
 from ..wire import ring
 from ..wire.codes import BACKWARD, COMPUTE_PHASES, DATA_PHASES, HOST
 from ..wire.debug import dropped
-from . import aide, guard
+from . import guard, responder
 from .cuda_clock import CLOSE_LOOK_NS, REST_NS, Capture, CudaClock, Position, reading
 from .rank import rank
 
@@ -109,7 +109,7 @@ def _post(at: Position, now_ns: int, ahead: bool, shares: list[float]) -> None:
 def sample(request: object) -> tuple[bool, list[tuple[str, int, str]]]:
     """Whether the stream has work, and the training thread's stack at the same moment."""
     with position() as at:
-        return at is not None and at.busy, aide.stack_of(rank.thread)
+        return at is not None and at.busy, responder.stack_of(rank.thread)
 
 
 def _stop(pid: int) -> None:

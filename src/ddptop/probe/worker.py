@@ -17,7 +17,7 @@ from ..wire import ring
 from ..wire.codes import DONE, FETCHING, IDLE, STARTING, UNKNOWN
 from ..wire.debug import dropped, ignoring
 from ..wire.runtime import ASK_SUFFIX, JOB_VARIABLE
-from . import aide, guard, private
+from . import guard, private, responder
 from .guard import RAISED, guarded, wrap
 from .imports import after_import
 from .rank import open_ring, rank
@@ -43,7 +43,7 @@ class _Worker:
             dropped()
             self._schedstat = None
         writer.show(monotonic_ns(), STARTING)
-        aide.start(writer, {}, lambda: self.thread)
+        responder.start(writer, {}, lambda: self.thread)
 
     def clocks(self) -> tuple[int, int, int]:
         """Wall time, time on a core, and time runnable but kept off one."""

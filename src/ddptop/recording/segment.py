@@ -19,7 +19,7 @@ from .codec import MAX_UNPACKED_BYTES, Damaged, pack, unpack
 from .layout import TEMPORARY_SUFFIX
 
 MAGIC = b"\x89ddptop\n"
-MAJOR, MINOR = 1, 1
+MAJOR, MINOR = 2, 0
 _VERSION = struct.Struct("<8sHH")  # magic, major, minor
 _MARKER = b"\xd7\xd0ch"
 _HEAD = struct.Struct("<4scIqqI")  # marker, kind, payload's length, first_us, last_us, payload's checksum
@@ -147,7 +147,7 @@ def _check_preamble(path: Path, data: bytes) -> bool:
     _, major, minor = _VERSION.unpack_from(data)
     if major > MAJOR:
         raise UserError(
-            f"{path} is in recording format {major}.{minor}, and this ddptop reads format {MAJOR}. "
+            f"{path} is in recording format {major}.{minor}, and this ddptop reads formats up to {MAJOR}. "
             "Upgrade with: pip install --upgrade ddptop"
         )
     return True

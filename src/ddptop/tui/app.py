@@ -15,9 +15,9 @@ from textual.message import Message
 from textual.timer import Timer
 from textual.widgets import ContentSwitcher, Input
 
+from ..playback.timeline import Timeline, View
 from ..present.layout import wrapped
 from ..present.rank_rows import SORTS
-from ..timeline.timeline import Timeline, View
 from ..wire.errors import UserError
 from . import chrome
 from .keys import KEYS, Help

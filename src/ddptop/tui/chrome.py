@@ -6,8 +6,8 @@ from collections.abc import Iterable
 
 from rich.text import Text
 
+from ..playback.timeline import View
 from ..present import heading, units
-from ..timeline.timeline import View
 from .panes import Choices
 
 # Each with how readily it gives way on a narrow screen.
@@ -47,8 +47,8 @@ def timeline(view: View, width: int) -> Text:
         return max(0, min(room - 1, (at_us - first_us) * room // (last_us - first_us)))
 
     cells = [("─", "dim")] * room
-    for mark in view.marks:
-        for index in range(cell(mark.at_us), cell(mark.at_us + mark.for_us) + 1):
+    for stall in view.incident_times:
+        for index in range(cell(stall.at_us), cell(stall.at_us + stall.for_us) + 1):
             cells[index] = ("━", "red")
     cells[cell(view.diagnosis.snapshot.at_us)] = ("┃", "bold")
     return Text.assemble((f" {units.time_of_day(first_us)} ", "dim"), *cells, (f" {units.time_of_day(last_us)}", "dim"))

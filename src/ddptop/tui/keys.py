@@ -5,7 +5,7 @@ from __future__ import annotations
 from rich.text import Text
 from textual.binding import Binding
 
-from ..timeline.timeline import View
+from ..playback.timeline import View
 from .panes import VIEWS, Pane
 
 _FAR = 1 << 30
@@ -23,7 +23,7 @@ def _key(keys: str, action: str, shown: str = "", description: str = "") -> Bind
 
 
 KEYS = [
-    _key("tab,right", "turn(1)", "Tab 1-6", "next view, or that one; Shift-Tab goes back"),
+    _key("tab,right", "turn(1)", "Tab 1-7", "next view, or that one; Shift-Tab goes back"),
     _key("shift+tab,left", "turn(-1)"),
     *(_key(str(number), f"open('{name}')") for number, name in enumerate(VIEWS, 1)),
     _key("down,j", "move(1)", "arrows j k", "choose a rank, or scroll; also PgUp, PgDn, Home and End"),

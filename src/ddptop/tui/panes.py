@@ -12,12 +12,13 @@ from textual.geometry import Size
 from textual.widget import Widget
 
 from ..model.snapshot import Rank
+from ..playback.timeline import View
 from ..present import overview, rank_rows
 from ..present.findings import findings_view
+from ..present.groups import groups_view
 from ..present.kernels import kernel_lines
 from ..present.loaders import loaders_view
 from ..present.stacks import stacks_view
-from ..timeline.timeline import View
 from .lines import Lines
 
 _MAX_RANKS_LISTED = 32
@@ -140,6 +141,11 @@ class Findings(Pane):
         return findings_view(view.diagnosis, view.notices, self.room.width)
 
 
+class Groups(Pane):
+    def lines(self, view: View) -> list[Text]:
+        return groups_view(view.diagnosis, self.room.width)
+
+
 class Output(Pane):
     following = True
 
@@ -164,5 +170,5 @@ class Output(Pane):
 
 
 VIEWS: dict[str, type[Pane]] = {
-    each.__name__.lower(): each for each in (Overview, Loaders, Stacks, Kernels, Findings, Output)
+    each.__name__.lower(): each for each in (Overview, Loaders, Stacks, Kernels, Findings, Output, Groups)
 }

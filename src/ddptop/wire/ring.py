@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 
 from .codes import PHASES
 
-MAGIC = b"ddptopR3"
+MAGIC = b"ddptopR4"
 _BOOKMARK_AT = 64
 _SLOT_AT = 704
 _BOARDS_AT = 1024
@@ -50,7 +50,7 @@ REPLY, FACTS, QUEUES, DEVICE = range(4)  # boards; a worker has the first alone
 # order that at worst leaves the phase just ended out of one reading.
 STAMP, SINCE_NS, PHASE, BEGAN_NS = range(4)
 # A record is a copy of the slot from here to NUMBER. The first five are set as a span ends.
-STEPS, BATCHES, FLAGS, SYNCED, ITEMS, GROUP, SEQ, OP, NBYTES, LOADER, WORKER_ID, TOTALS_NS = range(4, 16)
+STEPS, BATCHES, FLAGS, SYNCED, ITEMS, GROUP, SEQ, OP, NBYTES, MESSAGE, LOADER, WORKER_ID, TOTALS_NS = range(4, 17)
 NUMBER = TOTALS_NS + PHASES
 LAST_STAMP = NUMBER + 1
 

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from .debug import dropped
 from .errors import UserError
 
+INJECTED_VARIABLE = "DDPTOP_INJECTED"  # set while the probe loads into a rank at a moment that its peers do not share
 JOB_VARIABLE = "DDPTOP_JOB_DIR"  # tells the probe where its rings go
 FOLDER_VARIABLE = "DDPTOP_RUNTIME_DIR"
 BOOT_FOLDER = os.path.join(os.path.dirname(os.path.dirname(os.path.realpath(__file__))), "probe", "boot")

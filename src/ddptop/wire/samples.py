@@ -1,7 +1,8 @@
 """The samples that travel from a collector to viewers and into recordings.
 
 Everything that one node saw in one second is a `Tick`. Dataclasses are encoded as maps and grow by
-fields with defaults. Named tuples are the frequent rows: they are encoded as arrays and never change.
+fields with defaults. Named tuples are the frequent rows: they are encoded as arrays, and a longer one is a new major
+version of the format. docs/recording.md specifies them all.
 Only `Tick.at_us` is a point in time. All else is a duration, so nodes need no common clock.
 """
 
@@ -11,6 +12,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from .profiles import Profile
+from .sources import Abilities, abilities
 
 
 class Frame(NamedTuple):
@@ -22,12 +24,13 @@ class Frame(NamedTuple):
 
 
 class Sync(NamedTuple):
-    """A rank's visit to a collective. `group` and `seq` are the same on every rank that takes part."""
+    """A rank's part in a collective, a send or a receive. A collective has one `group` and `seq` on all ranks."""
 
     group: int  # a `Group.key`, or 0
     seq: int  # for send and recv, the peer's rank, or -1 for any
     op: str  # one of `codes.OPS`
     nbytes: int = 0
+    message: int = 0  # the same for a send and its receive, and 0 where that is not known
 
 
 class Span(NamedTuple):
@@ -154,6 +157,7 @@ class Group:
     ranks: list[tuple[int, int]]  # inclusive ranges
     backend: str = ""
     timeout_s: float | None = None
+    description: str = ""  # as the job gave it, such as mesh_tp
 
 
 @dataclass
@@ -176,6 +180,17 @@ class RankFacts:
     killed_workers: list[tuple[int, int | None, str]] = field(default_factory=list)  # pid, id and signal
     in_profiler: bool = False  # starting or exporting a window of ours
     problems: list[str] = field(default_factory=list)  # hooks that are off, and why
+    untimed: list[int] = field(default_factory=list)  # keys of groups whose collectives pass the probe by
+
+    @property
+    def timed(self) -> bool:
+        """Whether its phases are measured, and not estimated from stacks."""
+        return self.clock != "estimate"
+
+    @property
+    def on_device(self) -> bool:
+        """Whether its times are a GPU's, which runs behind the host."""
+        return self.clock == "cuda"
 
 
 @dataclass
@@ -262,6 +277,10 @@ class JobFacts:
     host: str = ""
     source: str = "probe"  # or "outside", or "trace"
     command: list[str] = field(default_factory=list)  # with secrets masked
+
+    @property
+    def can(self) -> Abilities:
+        return abilities(self.source)
 
 
 @dataclass

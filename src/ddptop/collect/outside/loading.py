@@ -11,7 +11,7 @@ import tempfile
 import time
 
 from ...wire.debug import dropped, ignoring
-from ...wire.runtime import BOOT_FOLDER
+from ...wire.runtime import BOOT_FOLDER, INJECTED_VARIABLE
 from ...wire.text import output_line
 from .. import procfs, pyspy
 
@@ -52,7 +52,10 @@ def load_probe(pids: list[int], folder: str) -> None:
         for path in (BOOT_FOLDER, folder):
             if not _sees(pid, path):
                 raise LoadFailed(f"process {pid} does not see {path}. Run ddptop inside the job's container.")
-        code = _on_a_thread(f"import runpy; runpy.run_path({BOOT_FOLDER + '/late.py'!a})['load']({folder!a})")
+        code = _on_a_thread(
+            f"import os, runpy; os.environ[{INJECTED_VARIABLE!a}] = '1'; "
+            f"runpy.run_path({BOOT_FOLDER + '/late.py'!a})['load']({folder!a})"
+        )
         if not _remote_exec(pid, code, folder):
             if not rehearsed:
                 _rehearse(folder)

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from ..background import Repeated
 from ..jobs import Job
-from .census import Census
+from .grouping import JobRanks, ranks_of
 from .sampled import SampledRank
-from .teams import Team, team_of
+from .scan import Scan
 
 _BY_ORDER = "Nothing outside these ranks names them, so they are numbered in the order in which they started."
 
@@ -17,9 +17,9 @@ class OutsideRoster:
         self.ranks: dict[int, SampledRank] = {}
         self.notices: dict[str, str] = {}
         self._job = job
-        self._census = Census()
-        self._seat(*self._survey())
-        self._surveys = Repeated(self._survey)  # reading a process's memory map waits while that is locked
+        self._scan = Scan()
+        self._seat(*self._search())
+        self._surveys = Repeated(self._search)  # reading a process's memory map waits while that is locked
 
     def poll(self) -> None:
         for rank in self.ranks.values():
@@ -33,29 +33,29 @@ class OutsideRoster:
         if (survey := self._surveys.take()) is not None:
             self._seat(*survey)
 
-    def _survey(self) -> tuple[Team, dict[int, list[int]]]:
+    def _search(self) -> tuple[JobRanks, dict[int, list[int]]]:
         """The ranks, and the pids of each one's workers."""
-        self._census.refresh(self._job.roots)
-        team = team_of(each for each in self._census.processes.values() if each.pid in self._job.roots)
-        workers: dict[int, list[int]] = {number: [] for number in team.ranks}
-        owners = {process: number for number, process in team.ranks.items()}
-        for each in self._census.processes.values():
+        self._scan.refresh(self._job.roots)
+        launch = ranks_of(each for each in self._scan.processes.values() if each.pid in self._job.roots)
+        workers: dict[int, list[int]] = {number: [] for number in launch.ranks}
+        owners = {process: number for number, process in launch.ranks.items()}
+        for each in self._scan.processes.values():
             if each not in owners and each.parent in owners:
                 owners[each] = owners[each.parent]
                 if each.role == "worker" and each.parent.role != "worker":
                     workers[owners[each]].append(each.pid)
-        return team, workers
+        return launch, workers
 
-    def _seat(self, team: Team, workers: dict[int, list[int]]) -> None:
+    def _seat(self, launch: JobRanks, workers: dict[int, list[int]]) -> None:
         numbers = {rank.pid: number for number, rank in self.ranks.items()}
-        if any(each.pid not in numbers and number in self.ranks for number, each in team.ranks.items()):
+        if any(each.pid not in numbers and number in self.ranks for number, each in launch.ranks.items()):
             self.attempt, self.ranks, numbers = self.attempt + 1, {}, {}  # a restart
         # A rank keeps its number when one that was started before it has gone.
-        for number, process in team.ranks.items():
+        for number, process in launch.ranks.items():
             seat = numbers.get(process.pid, number)
             rank = self.ranks.get(seat) or self.ranks.setdefault(seat, SampledRank(process, seat, self._job.folder))
-            if (team.world_size or 0) > (rank.facts.world_size or 0):
-                rank.facts.world_size, rank.facts_changed = team.world_size, True
-            rank.crew.update(workers[number])
-        if team.by_order:
+            if (launch.world_size or 0) > (rank.facts.world_size or 0):
+                rank.facts.world_size, rank.facts_changed = launch.world_size, True
+            rank.workers.update(workers[number])
+        if launch.by_order:
             self.notices["order"] = _BY_ORDER

@@ -20,8 +20,8 @@ from .. import procfs, pyspy
 from ..background import in_thread
 from ..frames import RawFrame, Sources, bare, is_fetching, op_of, phase_of
 from ..process import RankProcess
-from .census import TorchProcess
-from .workers import Crew, Loader
+from .scan import TorchProcess
+from .workers import Loader, Workers
 
 _BURST_S = 1
 _STILL = 0.9  # of a burst's samples; a loop that polls is caught outside its sleep now and then
@@ -53,7 +53,7 @@ class SampledRank(RankProcess):
         super().__init__(process.pid, folder)
         self.facts.rank, self.facts.clock, self.facts_changed = number, "estimate", True
         self.problem = ""
-        self.crew = Crew(folder)
+        self.workers = Workers(folder)
         self.sources = Sources(self.pid, next((word for word in process.command if word.endswith(".py")), None))
         self._burst: Future[_Burst] | None = None
         self._failures = 0
@@ -68,7 +68,7 @@ class SampledRank(RankProcess):
 
     @property
     def loaders(self) -> dict[int, Loader]:
-        return self.crew.loaders
+        return self.workers.loaders
 
     @property
     def is_stopped(self) -> bool:
@@ -79,7 +79,7 @@ class SampledRank(RankProcess):
         return self._run is not None and not self._run.stalled and not self._stopped_ns
 
     def poll(self) -> None:
-        self.crew.poll()
+        self.workers.poll()
         if self._burst is not None and self._burst.done():
             done, self._burst = self._burst, None
             try:
@@ -97,7 +97,7 @@ class SampledRank(RankProcess):
         self._stopped_ns = (self._stopped_ns or time.monotonic_ns()) if usage.state in "Tt" else 0
         self._describe()
         spans, self._spans = self._spans, []
-        return RankTick(number, spans=spans, now=self._now(), usage=usage, loaders=self.crew.ticks())
+        return RankTick(number, spans=spans, now=self._now(), usage=usage, loaders=self.workers.ticks())
 
     def stall_stacks(self) -> list[Stack]:
         run, number = self._run, self.facts.rank
@@ -105,10 +105,10 @@ class SampledRank(RankProcess):
             return []
         age_us = (time.monotonic_ns() - run.since_ns) // 1000
         stacks = [Stack(number, self.sources.stack(run.stack), stall_age_us=age_us)]
-        loader = self.crew.loaders.get(self.crew.in_use) if run.phase == codes.DATA else None
+        loader = self.workers.loaders.get(self.workers.in_use) if run.phase == codes.DATA else None
         if loader is not None and (owing := loader.next_worker) is not None:
             frames = self.sources.stack(loader.workers[owing].stack)
-            stacks.append(Stack(number, frames, owing, self.crew.in_use, stall_age_us=age_us))
+            stacks.append(Stack(number, frames, owing, self.workers.in_use, stall_age_us=age_us))
             self._owed = owing
         return stacks
 
@@ -119,7 +119,7 @@ class SampledRank(RankProcess):
         for_us = ((now_ns if run.stalled else self._through_ns) - run.since_ns) // 1000
         if run.op:
             return Now(codes.BLOCKED, for_us, (0,), Sync(0, 0, run.op))
-        return Now(run.phase, for_us, (0,), loader=self.crew.in_use if run.phase == codes.DATA else -1)
+        return Now(run.phase, for_us, (0,), loader=self.workers.in_use if run.phase == codes.DATA else -1)
 
     def _describe(self) -> None:
         counts = {number: each.num_workers or len(each.workers) or None for number, each in self.loaders.items()}
@@ -156,7 +156,7 @@ class SampledRank(RankProcess):
         kinds = {sample: self._phase(sample) for sample in set(burst.samples)}
         phases = [kinds[sample] for sample in burst.samples]
         if phases.count(codes.DATA) >= _STARVED * len(phases):
-            self.crew.look()
+            self.workers.look()
             self._loads_alone = any(map(is_fetching, kinds))
             if not self.facts.loaders:
                 self.facts.loaders, self.facts_changed = [LoaderFacts(0)], True
@@ -164,7 +164,7 @@ class SampledRank(RankProcess):
         phase, run = kinds[stack], self._run
         waits_for_workers = phase == codes.DATA and not is_fetching(stack)
         op = self._waits_in(stack, phase, burst)
-        still = len(set(phases)) == 1 and self.crew.delivered_ns < began_ns
+        still = len(set(phases)) == 1 and self.workers.delivered_ns < began_ns
         still &= waits_for_workers or count >= _STILL * len(phases)
         still &= phase != codes.BLOCKED or self._on_gpu or burst.asleep or op == "rendezvous"
         if still and run is not None and run.phase == phase and (run.stack == stack or waits_for_workers):
@@ -188,7 +188,7 @@ class SampledRank(RankProcess):
             return
         us = (0,) * (codes.BLOCKED if run.op else run.phase) + ((until_ns - run.since_ns) // 1000,)
         if run.phase == codes.DATA:
-            self._spans.append(Span(us, loader=self.crew.in_use, worker=self._owed if run.stalled else -1))
+            self._spans.append(Span(us, loader=self.workers.in_use, worker=self._owed if run.stalled else -1))
         else:
             self._spans.append(Span(us))
         self._owed = -1

@@ -76,7 +76,7 @@ class Loader:
         return min(busy, key=lambda number: self.workers[number].since_ns, default=None)
 
 
-class Crew:
+class Workers:
     def __init__(self, folder: str) -> None:
         self.loaders: dict[int, Loader] = {}
         self._folder = folder

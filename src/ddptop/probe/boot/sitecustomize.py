@@ -16,8 +16,7 @@ def _arm():  # type: () -> None
     package = type(sys)(_ALIAS)
     package.__path__ = [os.path.dirname(os.path.dirname(_HERE))]
     sys.modules[_ALIAS] = package
-    imports = __import__(_ALIAS + ".probe.imports", fromlist=["arm"])
-    imports.arm()
+    __import__(_ALIAS + ".probe.arming", fromlist=["arm"]).arm()
 
 
 def _chain():  # type: () -> None

@@ -1,0 +1,85 @@
+"""Much time is lost, and no other rule claims it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from ..model import causes
+from ..model.snapshot import Snapshot
+from ..wire import codes
+from . import slowdown, words
+from .finding import Finding
+
+_MOST_OF_THE_BLAME = 2 / 3
+
+
+def check(snapshot: Snapshot, found: Sequence[Finding]) -> list[Finding]:
+    whole, usual = snapshot.whole, snapshot.whole.mean
+    if not snapshot.job.can.time_phases or snapshot.unseen or not whole.wall_us or not snapshot.steps:
+        return []  # the screen says what is out of view
+    if snapshot.standstill or any(each.code == "hang" for each in found):
+        return []
+    claimed = sum(each.cost or 0 for each in found if each.code not in ("duplicate-data", "comm-bound"))
+    share = (usual.steady_us - sum(usual.compute_us)) / whole.wall_us - claimed
+    comm = (usual.steady_phases_us[codes.BLOCKED] - usual.steady_peer_us) / whole.wall_us
+    if costs := [each.cost or 0 for each in found if each.code == "comm-bound"]:
+        share, comm = share - max(comm, *costs), 0
+    if share < slowdown.WARNING:
+        return []
+    # A transfer that only its receiver waits for looks like a late peer, but the replay comes out short by as much.
+    comm += max(0.0, -(whole.replay_error or 0))
+    host = (usual.steady_phases_us[codes.HOST] - usual.lost_us[causes.PAUSE]) / whole.wall_us
+    waiting = min(share - comm - host, usual.steady_peer_us / whole.wall_us)
+    parts = {"peer-wait": waiting, "comm": comm, "host": host}
+    cause = max(parts, key=parts.__getitem__)
+    if parts[cause] < 2 * slowdown.INFO:
+        return []  # every job has a little of each
+    late = _late_ranks(snapshot) if cause == "peer-wait" else []
+    summary, fix = _explain(snapshot, cause, late)
+    on_cpu = not any(rank.facts.on_device for rank in snapshot.ranks.values())
+    crowded = slowdown.needs_cores_to_transfer(snapshot) if cause == "comm" else slowdown.short_of_cores(snapshot)
+    if crowded:
+        summary += " The job's threads may be waiting for a core."
+    return [
+        Finding(
+            "unexplained",
+            cause,
+            "info" if crowded or (cause == "host" and on_cpu) else slowdown.severity_of(min(share, parts[cause])),
+            f"{share:.0%} of the time is lost, and no rule knows why. {summary}",
+            fix,
+            [] if crowded else late,
+            cost=share,
+            evidence={name.replace("-", "_"): round(min(share, max(0.0, each)), 2) for name, each in parts.items()},
+        )
+    ]
+
+
+def _late_ranks(snapshot: Snapshot) -> list[int]:
+    """Those that are charged with most of the waiting, if the others are charged with little."""
+    caused_us = {number: tally.caused_us for number, tally in snapshot.whole.tallies.items()}
+    late = slowdown.leaders(caused_us, 1 / 3)
+    stand_out = sum(caused_us[each] for each in late) >= _MOST_OF_THE_BLAME * sum(caused_us.values())
+    shares = snapshot.whole.peer_shares
+    others = [share for number, share in shares.items() if number not in late]
+    return late if stand_out and others and 2 * max(map(shares.__getitem__, late), default=0) < min(others) else []
+
+
+def _explain(snapshot: Snapshot, cause: str, late: list[int]) -> tuple[str, str]:
+    if cause == "host":
+        return (
+            "Most of it is the loop's own Python between batches, model and optimizer, in gaps of under 3 ms.",
+            "Do more work in each step, as with larger batches, or do less between the calls.",
+        )
+    use = max(snapshot.uses.values(), key=lambda each: each.peer_us + each.comm_us * (cause == "comm"), default=None)
+    place = f" in {use.label}" if use and use.calls else ""
+    if cause == "comm":
+        return (
+            f"Most of it is in transfers{place}, or in waits that cannot be told from them.",
+            "Send less or less often, and compare the groups' times in the Groups view.",
+        )
+    who = f"{words.ranks_do(late, 'comes')} late most often" if late else "No rank is the late one for long"
+    return (
+        f"Most of it is ranks waiting for each other{place}. {who}.",
+        "Look for work that differs from rank to rank within a step, such as sequence lengths or tokens for each "
+        "expert. `ddptop profile` shows what each rank runs.",
+    )

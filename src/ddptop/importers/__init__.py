@@ -1,0 +1,1 @@
+"""What other tools have written, as ticks."""

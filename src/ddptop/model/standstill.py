@@ -1,0 +1,105 @@
+"""How the job stands when nothing moves."""
+
+from __future__ import annotations
+
+from msgspec import structs
+
+from ..wire import codes
+from ..wire.samples import RankTick, Span
+from . import incidents
+from .groups import Groups
+from .state import Position, RankState, Standstill, State
+from .waits import owing_worker
+
+_HANG_US = 5_000_000
+_HANG_STEPS = 10
+_BUSY_PCT = 10
+_RECOVERY_US = 4_000_000
+_TICK_US = 1_000_000
+_COMPILER = ("/torch/_inductor/async_compile.py", "/torch/_inductor/graph.py", "/torch/_inductor/scheduler.py")
+
+
+def cut_off(state: State, rank: RankState, tick: RankTick) -> list[Span]:
+    """The stall that a rank was in when it was killed, which no record of its own closes."""
+    now = rank.now
+    if tick.now is not None or now is None or not now.open_us or state.standstill is None or not rank.facts.timed:
+        return []
+    if sum(sum(span.us) for span in tick.spans) >= now.for_us:
+        return []
+    us = [0] * codes.PHASES
+    us[codes.BLOCKED if rank.waiting else now.phase] = now.for_us
+    flags = codes.UNFINISHED if rank.stream and rank.stream.busy and not rank.waiting else 0
+    return [Span(tuple(us), loader=now.loader, worker=now.worker, flags=flags)]
+
+
+def note_progress(state: State, groups: Groups, mover: RankState, span: Span) -> None:
+    """Ends the standstill, unless it is NCCL's timeout that has freed the rank's GPU before it ends the process."""
+    still, now = state.standstill, mover.now
+    if span.steps or (span.batches and not mover.steps):
+        state.stepped_us = state.at_us
+    moved = span.steps or span.batches or span.sync
+    if moved and still and now is not None and now.for_us >= still.threshold_us and not still.final:
+        aborted = mover.waiting and groups.timed_out(mover.waiting.group, now.for_us + _TICK_US)
+        state.standstill = structs.replace(still, final=True) if aborted else None
+
+
+def update(state: State, heard: set[int]) -> None:
+    usual_us = sorted(rank.usual_step_us for rank in state.ranks.values() if rank.usual_step_us)
+    threshold_us = max(_HANG_US, _HANG_STEPS * usual_us[len(usual_us) // 2] if usual_us else 0)
+    stays_us = [rank.now.for_us for number, rank in state.ranks.items() if rank.now and number in heard]
+    for_us, earlier = max(stays_us, default=0), state.standstill
+    if state.ended_well:
+        state.standstill = None
+    elif earlier is not None and earlier.final and state.stepped_us - earlier.at_us > _RECOVERY_US > for_us:
+        state.standstill = None  # steps have gone on for longer than a dying job's do
+    elif earlier is not None and (earlier.final or any(_fell(state, each) for each in earlier.positions)):
+        state.standstill = structs.replace(earlier, final=True, for_us=max(for_us, earlier.for_us))
+    elif for_us >= threshold_us:
+        positions = [_position(rank) for _, rank in sorted(state.ranks.items())]
+        state.standstill = Standstill(positions, for_us, threshold_us, state.at_us)
+    else:
+        state.standstill = None
+
+
+def _fell(state: State, position: Position) -> bool:
+    """Whether the rank has died, or left its place without getting anything done, as an exception does."""
+    now = state.ranks[position.rank].now
+    if position.phase is None:
+        return False
+    if position.sampled:  # from outside, a rank that leaves its place may as well have moved on
+        return now is None and (usage := state.ranks[position.rank].usage) is not None and usage.state == "X"
+    return now is None or (position.waiting is not None and _HANG_US <= position.for_us > now.for_us)
+
+
+def _position(rank: RankState) -> Position:
+    position = Position(rank.facts.rank, batches=rank.batches)
+    position.process_state = rank.usage.state if rank.usage else None
+    # The training loader is the one that has given the most batches.
+    batches = {number: each.tally.batches for number, each in rank.loaders.items()}
+    loader = max(rank.facts.loaders, key=lambda each: batches.get(each.id, 0), default=None)
+    position.ran_out, position.epoch = (loader.last_length, loader.epochs) if loader else (None, 0)
+    position.warm, position.sampled = rank.warm_up_us is not None, not rank.facts.timed
+    now = rank.now
+    if now is None:
+        return position
+    worker = owing_worker(rank)
+    mover, usage = (worker.id, worker.usage) if worker else (-1, rank.usage)
+    position.busy = bool(usage and (usage.cpu_pct or 0) > _BUSY_PCT)
+    position.phase, position.for_us = now.phase, now.for_us
+    position.frozen_us = min(now.for_us, rank.at_us - rank.moved_us.get(mover, 0))
+    position.waiting, position.waits_for = rank.waiting, rank.waits_for
+    position.left_behind, position.gpu_busy = rank.left_behind, bool(rank.stream and rank.stream.busy)
+    position.on_its_way = rank.waiting is not None and (rank.last_op, *rank.waiting[2:4]) in rank.turns
+    if now.phase == codes.BACKWARD and _is_compiling(rank):
+        position.phase = codes.COMPILE
+    position.where = incidents.where_now(rank)
+    position.loader = now.loader if now.phase in codes.DATA_PHASES else -1
+    if worker is not None:
+        position.worker, position.worker_where = worker, incidents.where_now(rank, worker.id)
+    return position
+
+
+def _is_compiling(rank: RankState) -> bool:
+    """Backward is compiled when it first runs. Before torch 2.8 no callback tells of that, but a stack does."""
+    latest = next((seen for seen in reversed(rank.stacks) if seen.stack.worker < 0), None)
+    return latest is not None and any(frame.file.endswith(_COMPILER) for frame in latest.stack.frames)

@@ -1,0 +1,158 @@
+"""What a summary holds for good, as docs/recording.md specifies it: totals by name, and the latest readings.
+
+Every later release reads these. So they grow by fields with defaults, and no field changes its name or meaning.
+"""
+
+from __future__ import annotations
+
+from msgspec import Struct, field
+
+from ..wire import samples as s
+from ..wire.profiles import Profile
+
+
+class Record(Struct, omit_defaults=True, gc=False):
+    pass
+
+
+class Table(Record):
+    keys: list[int] = []
+    columns: dict[str, bytes] = {}  # by name: a little-endian int64 for each key
+
+
+class LoaderTally(Record):
+    batches: int = 0
+    wait_us: int = 0
+    restart_us: int = 0  # of the wait
+    restarts: int = 0
+    pass_us: int = 0  # all of the rank's time during passes over this loader
+    owed_us: dict[int, int] = {}  # the wait, by the worker that owed the batch
+    fetches: dict[int, int] = {}  # how many, by `bucket_of` their length
+    fetch_us: int = 0
+    cpu_us: int = 0
+    delay_us: int = 0
+    read_kb_s: int = 0  # summed over `readings`, each of which covers all of its workers
+    readings: int = 0
+
+
+class LoaderState(Record):
+    tally: LoaderTally = field(default_factory=LoaderTally)
+    workers: list[s.WorkerRow] = []
+    at_us: int = 0
+    next_worker: int | None = None
+    slow: list[s.SlowFetch] = []
+    mount: str | None = None
+    started: bool = False  # it has given a batch
+
+
+class Seen(Record):
+    stack: s.Stack
+    at_us: int
+    stall_us: int | None = None  # when the stall that it shows began
+    count: int = 1  # times in a row
+
+
+class LineCounts(Record):
+    loader: int
+    worker: int
+    samples: int = 0
+    counts: list[tuple[int, s.Frame, int]] = []
+
+
+class StreamHabits(Record):
+    """The shares of a `StreamView`, averaged over about the last 30 ticks in which the rank trained."""
+
+    ahead: float = 0
+    launch_gaps: float = 0
+    hidden_data_wait: float = 0
+    ticks: int = 0
+
+
+class RankTotals(Record):
+    facts: s.RankFacts
+    node: str
+    at_us: int = 0
+    steps: int = 0
+    batches: int = 0
+    total_us: int = 0  # of its spans
+    warm_up_us: int | None = None  # None while it lasts
+    usual_step_us: int | None = None
+    upstream: int | None = None  # the rank that feeds it in a pipeline
+    now: s.Now | None = None
+    usage: s.Usage | None = None
+    allocator_mb: list[tuple[int, int]] = []
+    stream: s.StreamView | None = None
+    habits: StreamHabits | None = None
+    loaders: dict[int, LoaderState] = {}
+    entered: dict[int, int] = {}  # the highest seq, by group
+    flight: list[s.Sync] = []
+    stacks: list[Seen] = []
+    moved_us: dict[int, int] = {}  # when it (-1) or a worker was last seen to move inside a stall
+    lines: list[LineCounts] = []
+    memory_mb: list[list[tuple[int, int]]] = []  # a fine and a coarse series of time and size
+    profile: Profile | None = None
+    history: str = ""  # for each recent second, the digit of the part that marked it
+
+
+class GpuState(Record):
+    facts: s.GpuFacts
+    reading: s.GpuReading | None = None
+    at_us: int = 0
+    while_waiting: s.GpuReading | None = None  # the latest that was taken while its rank waited for a peer
+    faults: list[tuple[int, s.GpuFault]] = []  # the latest of each kind, with its time
+    # The rest counts readings taken while the job trained.
+    readings: int = 0
+    rated: int = 0  # those with a utilisation
+    utilization_pct: int = 0
+    utilization_squares: int = 0
+    unrated: tuple[int, int, int] = (0, 0, 0)  # for those three, once it is known not to be tear-down
+    thermal: int = 0
+    hardware: int = 0
+    slowed_mhz: int = 0
+    crowded: int = 0  # with a foreign process
+    foreign: str | None = None
+
+
+class NodeState(Record):
+    host: str = ""
+    at_us: int = 0
+    reading: s.HostReading | None = None
+    free_cores: float | None = None  # smoothed, while the job trains
+    fullest_shm: tuple[int, int] | None = None  # used and total
+    least_free_mb: int | None = None
+    gpus: dict[int, GpuState] = {}
+    notices: dict[str, str] = {}
+    end: s.End | None = None
+
+
+class JobTotals(Record):
+    job: s.JobFacts | None = None
+    attempt: int = 0
+    first_us: int = 0
+    at_us: int = 0
+    nodes: dict[str, NodeState] = {}
+    counters: Table = field(default_factory=Table)  # by rank, with the names of `tally.NAMES`; up to its last span
+    traffic: Table = field(default_factory=Table)  # by group, with those of `mesh.TRAFFIC`
+    step_times_us: list[int] = []
+    incidents: int = 0
+    overflows: int = 0
+    unmatched: int = 0  # collectives that some rank in view never reported
+    failures: dict[str, str] = {}  # the first error of each part of the model that has had any
+
+
+class Totals(JobTotals):
+    ranks: dict[int, RankTotals] = {}
+
+
+class Incident(Record):
+    """A stall that is over."""
+
+    at_us: int  # its start
+    for_us: int
+    step: int
+    kind: str  # data, host, gc, compile, compute or comm
+    rank: int | None
+    worker: int = -1
+    loader: int = -1
+    where: s.Frame | None = None
+    stacks: list[s.Stack] = []

@@ -1,0 +1,51 @@
+"""Finds the offsets of the nodes' clocks from the first collectives in a recording."""
+
+from __future__ import annotations
+
+from itertools import islice
+
+from ..recording.attempts import Members
+from ..recording.reader import Recording
+from . import clocks
+
+_BATCH_TICKS = 15
+_MAX_TICKS = 1800  # a node that has met no other by then keeps the offset that the file system's clock gave
+_MAX_ENDS = 50_000
+
+
+class ClockSearch:
+    def __init__(self, recording: Recording, members: Members) -> None:
+        self.offsets_us = {node: recording.skew_us(node) for node in members}
+        self._recording = recording
+        self._members = members
+        thinned_us = max(
+            (us + self.offsets_us[node] for node in members if (us := recording.thinned_until_us(members[node], node))),
+            default=0,
+        )
+        self._read_us = {node: thinned_us and thinned_us - self.offsets_us[node] for node in members}
+        self._ticks_read = dict.fromkeys(members, 0)
+        self._ends: dict[str, clocks.Ends] = {node: {} for node in members}
+        self._open = set(members)
+
+    def advance(self) -> None:
+        """As far as the recording goes now."""
+        while self._open:
+            reference = min((node for node, ends in self._ends.items() if ends), default=None)
+            if not sum(map(self._read, self._open | ({reference} if reference else set()))):
+                return
+            support = clocks.align(self._ends, self.offsets_us)
+            self._open = {
+                node
+                for node in self._members
+                if support.get(node, 0) < clocks.ENOUGH and self._ticks_read[node] < _MAX_TICKS
+            }
+        self._ends = {}
+
+    def _read(self, node: str) -> int:
+        before = self._ticks_read[node]
+        if before < _MAX_TICKS and len(self._ends[node]) < _MAX_ENDS:
+            for tick in islice(self._recording.ticks(self._members[node], node, self._read_us[node]), _BATCH_TICKS):
+                clocks.note_ends(self._ends[node], tick)
+                self._read_us[node] = tick.at_us
+                self._ticks_read[node] += 1
+        return self._ticks_read[node] - before

@@ -1,0 +1,1 @@
+"""What a collector keeps: the recording, a model of its node, and its last minutes."""

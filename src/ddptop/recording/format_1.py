@@ -1,0 +1,74 @@
+"""Format 1 stored the model's state where later ones store totals. This reads such a state, and never changes."""
+
+from __future__ import annotations
+
+import struct
+from typing import Any
+
+from .codec import Damaged
+
+Map = dict[Any, Any]
+
+_PHASES = (
+    "host", "data", "epoch_start", "forward", "backward", "optimizer", "blocked", "gc", "compile", "scatter",
+    "replicate", "gather",
+)  # fmt: skip
+_CAUSES = (
+    "input", "restart", "pause", "gc", "compile", "straggle", "imbalance", "transfer", "extra_sync", "data_parallel",
+)  # fmt: skip
+_SINGLES = ("peer_us", "caused_us", "steps", "batches", "syncs", "sync_bytes", "extra_syncs", "lone_batches")
+_JOB = ("job", "attempt", "first_us", "at_us", "nodes", "step_times_us", "incidents", "overflows", "unmatched")
+_RANK = (
+    "facts", "node", "at_us", "steps", "batches", "warm_up_us", "usual_step_us", "now", "usage", "allocator_mb",
+    "stream", "habits", "entered", "flight", "stacks", "moved_us", "lines", "memory_mb", "profile", "history",
+)  # fmt: skip
+
+
+def totals(state: Map) -> Map:
+    """Takes the state as plain maps and arrays, and gives totals in that form. Raises Damaged."""
+    try:
+        ranks = state.get("ranks", {})
+        counters = [_counters(number, rank, state.get("pending", {})) for number, rank in ranks.items()]
+        names = {name for each in counters for name in each}
+        columns = {name: b"".join(struct.pack("<q", each.get(name, 0)) for each in counters) for name in names}
+        return {
+            **{key: state[key] for key in _JOB if key in state},
+            "ranks": {number: _rank(rank) for number, rank in ranks.items()},
+            "counters": {"keys": list(ranks), "columns": columns},
+        }
+    except (AttributeError, KeyError, TypeError, ValueError, struct.error) as error:
+        raise Damaged(f"not a state of format 1: {error!r}") from error
+
+
+def _rank(rank: Map) -> Map:
+    tally, loaders = rank.get("tally", {}), rank.get("loaders", {})
+    tallies = tally.get("loaders", {})
+    return {
+        **{key: rank[key] for key in _RANK if key in rank},
+        "total_us": sum(tally.get("phases_us", ())),
+        "loaders": {key: {**loaders.get(key, {}), "tally": tallies.get(key, {})} for key in {*loaders, *tallies}},
+    }
+
+
+def _counters(number: int, rank: Map, pending: Map) -> dict[str, int]:
+    tally = rank.get("tally", {})
+    counters = {name: tally.get(name, 0) for name in _SINGLES}
+    for name, keys in (("phases_us", _PHASES), ("lost_us", _CAUSES), ("events", _CAUSES), ("lead_us", _CAUSES)):
+        counters.update({f"{name}.{key}": us for key, us in zip(keys, tally.get(name, ()), strict=False)})
+    # Leads were carried from one collective to the next, so they lack what came after the last that was matched.
+    unmatched = [legs[number] for by_seq in pending.values() for legs in by_seq.values() if number in legs]
+    waited_us = sum(leg["blocked_us"] for leg in unmatched)
+    stretches = [rank.get("stretch", {}), *(leg["stretch"] for leg in unmatched)]
+    for at, cause in enumerate(_CAUSES):
+        lost_us = sum(each["lost_us"][at] for each in stretches if "lost_us" in each)
+        counters[f"lead_us.{cause}"] = counters.get(f"lead_us.{cause}", 0) + lost_us + waited_us
+    counters["peer_us"] += waited_us
+    # Of the steady time only the sum and the compute were kept. The rest is shared out as in the whole run.
+    steady = dict(zip(("forward", "backward", "optimizer"), tally.get("compute_us", (0, 0, 0)), strict=True))
+    others = {key: counters.get(f"phases_us.{key}", 0) for key in _PHASES if key not in steady}
+    share = (tally.get("steady_us", 0) - sum(steady.values())) / max(1, sum(others.values()))
+    steady.update({key: round(us * share) for key, us in others.items()})
+    counters.update({f"steady_phases_us.{key}": us for key, us in steady.items()})
+    counters["steady_peer_us"] = round(counters["peer_us"] * share)
+    counters["quickest_us"] = counters.get("lost_us.transfer", 0)
+    return counters

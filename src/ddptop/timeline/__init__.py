@@ -1,1 +1,0 @@
-"""One cursor over live, recorded or imported ticks."""

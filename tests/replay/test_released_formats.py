@@ -1,0 +1,86 @@
+"""Recordings in format 1.0, each with the report that the release gave. Neither may ever be made again or changed."""
+
+import gzip
+import json
+import shutil
+import sys
+
+import pytest
+from harness import FIXTURES
+
+from ddptop.findings.diagnose import diagnose
+from ddptop.playback.cursor import Cursor
+from ddptop.playback.opening import open_recording
+from ddptop.present.report import report
+
+NAMES = ["format-1", *(f"format-1.0/{each}" for each in ("plain", "killed", "thinned", "two-nodes"))]
+_WITHOUT_TORCH = "import sys; sys.modules.update(torch=None, pynvml=None); from ddptop.cli.main import main; main()"
+# A later model may draw the line between waiting and transfer a little differently, and predict another cost.
+_ESTIMATES = {
+    "comm": 0.01,
+    "peer_wait": 0.01,
+    "caused_wait_s": 0.01,
+    "cost": 0.01,
+    "started_at": 0.01,
+    "updated_at": 0.01,
+}
+
+
+def released(name):
+    (path,) = FIXTURES.glob(f"{name}.json*")
+    return json.loads(gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes())
+
+
+def assert_holds(found, wanted, name=""):
+    """Fields may be added, and sentences reworded."""
+    if isinstance(wanted, dict):
+        for key in wanted.keys() - {"summary", "fix"}:
+            assert_holds(found[key], wanted[key], key)
+    elif isinstance(wanted, list):
+        for pair in zip(found, wanted, strict=True):
+            assert_holds(*pair)
+    else:
+        assert found == (pytest.approx(wanted, abs=_ESTIMATES[name]) if name in _ESTIMATES else wanted), name
+
+
+def end_of(folder):
+    cursor = Cursor(open_recording(folder))
+    cursor.seek_end()
+    return report(diagnose(cursor.snapshot()), cursor.archive.notices)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_it_gives_the_report_that_it_gave_when_it_was_made(name):
+    assert_holds(end_of(FIXTURES / name), released(name))
+
+
+def test_thinned_time_has_its_totals_and_its_finding():
+    cursor = Cursor(open_recording(FIXTURES / "format-1.0" / "thinned"))
+    seen = []
+    while cursor.step() and cursor.at_us < cursor.archive.whole_from_us():
+        seen.append(report(diagnose(cursor.model.snapshot())))
+    assert len(seen) >= 2
+    for moment in seen:
+        first = moment["findings"][0]
+        assert (first["cause"], first["ranks"], first["where"]["line"]) == ("slow-samples", [1], 25)
+        assert 0.3 < first["cost"] < 0.7
+        assert all(
+            rank["seconds"]["total"] > 0.6 * (moment["job"]["updated_at"] - moment["job"]["started_at"])
+            for rank in moment["ranks"]
+        )
+
+
+@pytest.mark.parametrize("name", ["format-1.0/plain", "format-1.0/two-nodes"])
+def test_its_states_alone_give_the_same_answer_as_its_ticks(name, tmp_path, monkeypatch):
+    from_ticks = end_of(FIXTURES / name)
+    monkeypatch.setattr("ddptop.playback.summaries._REBUILT_US", 0)
+    from_states = end_of(shutil.copytree(FIXTURES / name, tmp_path / "copy"))
+    for old, new in zip(from_states["findings"], from_ticks["findings"], strict=True):
+        assert_holds(old, {key: new[key] for key in ("code", "cause", "ranks", "cost", "where")})
+    assert_holds(from_states["ranks"], [{"seconds": rank["seconds"]} for rank in from_ticks["ranks"]])
+
+
+def test_replay_needs_neither_torch_nor_nvml(sandbox):
+    done = sandbox.call([sys.executable, "-c", _WITHOUT_TORCH, "replay", FIXTURES / NAMES[0], "--at", "20s"])
+    assert (done.returncode, done.stderr) == (0, "")
+    assert "PAUSED" in done.stdout and "Rank 1 waits for data" in done.stdout
