@@ -8,7 +8,7 @@ ON_GPUS := PATH="$(CURDIR)/.venv-cuda/bin:$$PATH" $(if $(wildcard /dev/nvidiactl
 # Modules are compiled as they are first used, and the tests start Python hundreds of times.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-cuda demos-cuda lint soak bench scorecard versions
+.PHONY: demo test test-fast test-cuda demos-cuda lint soak bench scorecard versions
 
 .venv/ready: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
@@ -25,6 +25,9 @@ demo: .venv/ready
 
 test: .venv/ready
 	$(BIN)/pytest --numprocesses 3 --dist loadfile
+
+test-fast: .venv/ready
+	$(BIN)/pytest --numprocesses auto --quiet tests/model tests/findings --ignore tests/findings/test_demos.py
 
 test-cuda: .venv-cuda/ready
 	$(ON_GPUS) tests/cuda tests/vgpu

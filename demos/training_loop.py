@@ -40,6 +40,20 @@ class Job(Options):
     device: torch.device
     store: dist.Store | None
 
+    def is_last(self, step: int, elapsed_s: float) -> bool:
+        if self.steps is not None:
+            return step >= self.steps
+        if self.store is None:
+            return elapsed_s >= self.seconds
+        # The ranks' stopwatches differ a little, so rank 0 decides and the others ask when the end is near.
+        # It names the next step, which no rank can finish before rank 0 has joined in.
+        if elapsed_s < self.seconds - 3:
+            return False
+        last_step = self.store.add("last_step", 0)
+        if self.rank == 0 and not last_step and elapsed_s >= self.seconds:
+            self.store.add("last_step", step + 1)
+        return step == last_step
+
 
 def parse_options(description: str | None, fix: str | None = None) -> Options:
     parser = argparse.ArgumentParser(description=description)
@@ -111,7 +125,7 @@ def train(
         if job.rank == 0 and now - printed >= PROGRESS_EVERY_S:
             print(f"step {step}  loss {latest_loss:.3f}", flush=True)
             printed = now
-        if _is_last(job, step, now - began):
+        if job.is_last(step, now - began):
             break
 
     if job.rank == 0:
@@ -126,18 +140,3 @@ def _epochs(loader: DataLoader, set_epoch: bool, after_epoch: Callable[[], None]
             loader.sampler.set_epoch(epoch)
         yield from loader
         after_epoch()
-
-
-def _is_last(job: Job, step: int, elapsed_s: float) -> bool:
-    if job.steps is not None:
-        return step >= job.steps
-    if job.store is None:
-        return elapsed_s >= job.seconds
-    # The ranks' stopwatches differ a little, so rank 0 decides and the others ask when the end is near.
-    # It names the next step, which no rank can finish before rank 0 has joined in.
-    if elapsed_s < job.seconds - 3:
-        return False
-    last_step = job.store.add("last_step", 0)
-    if job.rank == 0 and not last_step and elapsed_s >= job.seconds:
-        job.store.add("last_step", step + 1)
-    return step == last_step

@@ -2,7 +2,7 @@
 
 import pytest
 from cuda_jobs import HERE, LOOPS, PLANTED, announced, assert_probe_held, line, loop, planted, true_seconds, verdict
-from harness import ON_STAND_IN, finding, line_of, torchrun
+from harness import ON_STAND_IN, finding, line_of, python, torchrun
 
 from ddptop.playback.opening import open_recording
 
@@ -116,3 +116,21 @@ def test_advice_on_slow_transfers_fits_fsdp2(sandbox):
     fix = finding(report, "comm-bound")["fix"]
     assert "set_requires_gradient_sync(False)" in fix and "no_sync" not in fix
     assert_parts_are_true(sandbox, report)
+
+
+def test_a_slow_rank_under_fsdp2_costs_what_it_adds_to_a_step(sandbox):
+    report = recorded(sandbox, planted("--fsdp --slow-ms 120 --gpu-ms 180 --steps 30"))
+    assert verdict(report) == [("slow-compute/one-rank", [1])]
+    assert finding(report, "slow-compute")["cost"] == pytest.approx(0.36, abs=0.06)
+
+
+@pytest.mark.gpu(count=3)
+@pytest.mark.parametrize("slow", [[1], []], ids=["a slow stage", "its healthy twin"])
+def test_a_pipeline_of_batched_sends_and_receives_live_and_in_its_trace(sandbox, slow):
+    job = python(HERE.parent / "parallel" / "parallel_job.py", "by-hand", "--ranks", 3, "--ms", 25, "--steps", 10)
+    live = sandbox.record([*job, "--trace", "traces", "--slow", *map(str, slow)], env={"PYTHONPATH": str(HERE)})
+    assert_probe_held(live)
+    for report in (live, sandbox.report("traces")):
+        assert verdict(report) == [("slow-compute/stage", slow)] * len(slow)
+        assert [rank["stage"] for rank in report["ranks"]] == [0, 1, 2]
+        assert [each["role"] for each in report["groups"]] == ["pipeline"]

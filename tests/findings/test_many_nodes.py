@@ -22,7 +22,8 @@ def test_a_slow_transfer_keeps_its_step_when_a_node_reports_it_late():
         span = rank.spans[1]
         rank.spans[1] = span._replace(us=(*span.us[: codes.BLOCKED], 9_000_000 + rank.rank))
     in_time = model_of(*(tick for pair in zip(early, late, strict=True) for tick in pair))
-    delayed = model_of(*(tick for pair in zip(early[:6], late[:6], strict=True) for tick in pair), *early[6:9], late[6])
+    before = [tick for pair in zip(early[:6], late[:6], strict=True) for tick in pair]
+    delayed = model_of(*before, *early[6:9], late[6], early[9])
     for model in (in_time, delayed):
         assert [(each.kind, each.step) for each in model.incidents] == [("comm", 12)]
 

@@ -67,7 +67,7 @@ class Job:
 
 
 class Program:
-    """One rank's instructions: ("work", phase, us), ("launch", op), ("wait", ops), ("call", op), ("load", us), ("step",)."""
+    """One rank's instructions: work, load, step, and for an operation either launch and wait, or call."""
 
     def __init__(self, job, rank):
         self.job, self.rank, self.stage = job, rank, job.places[rank]["pipeline"]

@@ -11,7 +11,7 @@ KINDS = {
     "1f1b": (3, [1], "stage", {"pipeline"}),
     "dtensor": (2, [1], "one-rank", {"tensor"}),
     "mesh": (4, [2, 3], "one-rank", {"tensor", "data"}),
-    "experts": (3, [0], "one-rank", {"expert"}),
+    "experts": (2, [0], "one-rank", {"expert"}),
 }
 
 

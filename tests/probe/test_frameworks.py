@@ -42,6 +42,9 @@ def test_blame_follows_the_chain_of_waits_through_two_groups(sandbox):
     assert [(each["code"], each["ranks"]) for each in warnings_of(report)] == [("slow-input", [1])]
 
 
-def test_send_and_recv_count_as_communication(sandbox):
-    waiting = sandbox.record(python(JOB, "pipeline"))["ranks"][0]["seconds"]
-    assert waiting["comm"] > 0.8 * waiting["total"]
+def test_in_inference_a_receive_waits_for_the_slow_stage_before_it(sandbox):
+    report = sandbox.record(python(JOB, "pipeline"))
+    waiting = report["ranks"][0]["seconds"]
+    assert waiting["peer_wait"] > 0.8 * waiting["total"]
+    assert [rank["stage"] for rank in report["ranks"]] == [1, 0]
+    assert [(each["cause"], each["ranks"]) for each in warnings_of(report)] == [("stage", [1])]

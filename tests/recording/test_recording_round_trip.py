@@ -108,12 +108,12 @@ def test_a_newer_minor_version_is_read_and_a_newer_major_refused(tmp_path, monke
     with monkeypatch.context() as patch:
         patch.setattr(segment, "MINOR", 7)
         record(tmp_path / "minor", range(3))
-        patch.setattr(segment, "MAJOR", 2)
+        patch.setattr(segment, "MAJOR", 3)
         writer = Writer(tmp_path / "major", "a", NO_CAP)
         feed(writer, range(3))
         writer.close(PATIENCE_S)
     with files(tmp_path / "minor")[0].open("ab") as file:
         file.write(segment.Chunk(b"?", 0, 0, b"a kind from the future").framed())
     assert read(tmp_path / "minor") == ticks(range(3))
-    with pytest.raises(UserError, match=r"format 2\.7.*upgrade"):
+    with pytest.raises(UserError, match=r"format 3\.7.*upgrade"):
         Recording(tmp_path / "major")

@@ -2,7 +2,6 @@
 
 import gzip
 import json
-import shutil
 import sys
 
 import pytest
@@ -71,13 +70,9 @@ def test_thinned_time_has_its_totals_and_its_finding():
 
 
 @pytest.mark.parametrize("name", ["format-1.0/plain", "format-1.0/two-nodes"])
-def test_its_states_alone_give_the_same_answer_as_its_ticks(name, tmp_path, monkeypatch):
-    from_ticks = end_of(FIXTURES / name)
+def test_its_states_alone_give_those_figures_too(name, monkeypatch):
     monkeypatch.setattr("ddptop.playback.summaries._REBUILT_US", 0)
-    from_states = end_of(shutil.copytree(FIXTURES / name, tmp_path / "copy"))
-    for old, new in zip(from_states["findings"], from_ticks["findings"], strict=True):
-        assert_holds(old, {key: new[key] for key in ("code", "cause", "ranks", "cost", "where")})
-    assert_holds(from_states["ranks"], [{"seconds": rank["seconds"]} for rank in from_ticks["ranks"]])
+    assert_holds(end_of(FIXTURES / name), {part: released(name)[part] for part in ("ranks", "findings")})
 
 
 def test_replay_needs_neither_torch_nor_nvml(sandbox):

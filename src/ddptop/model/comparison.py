@@ -108,6 +108,6 @@ def _stage_surplus(stage: Ints, step: Ints, compute_us: Floats, usable: Mask) ->
     usable, column = usable & (stage >= 0), np.searchsorted(stages, stage)
     cell, size = (step * len(stages) + column)[usable], len(steps) * len(stages)
     means_us = ratio(sums(cell, compute_us[usable], size), np.bincount(cell, minlength=size)).reshape(len(steps), -1)
-    known = (means_us > 0).all(axis=1)
+    known = np.asarray((means_us > 0).all(axis=1))
     surplus = ratio(means_us - means_us.mean(axis=1, keepdims=True), means_us) * known[:, None]
     return np.where(stage >= 0, surplus[(index - position(known))[step], column], 0)

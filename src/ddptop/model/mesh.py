@@ -11,7 +11,7 @@ import numpy as np
 from ..wire import codes
 from ..wire.samples import Group, Span
 from . import rows as r
-from .arrays import Floats, Ints, Mask, following, largest, position
+from .arrays import Floats, Ints, Mask, following, largest, position, quantile
 from .matching import Graph
 from .state import RankState
 
@@ -76,7 +76,7 @@ def passes(graph: Graph) -> Mask:
     begins = (graph.waits & (graph.rows[:, r.OP] == r.OPS["recv"])) | (np.diff(graph.rank, prepend=-1) != 0)
     backward_us = np.zeros(len(begins))
     backward_us[begins] = np.bincount(np.cumsum(begins) - 1, np.roll(graph.rows[:, codes.BACKWARD], -1))
-    found: Mask = 4 * backward_us > backward_us[largest(graph.rank, backward_us, graph.rank[-1] + 1)[graph.rank]]
+    found: Mask = 4 * backward_us > quantile(2 * graph.rank + (backward_us > 0), backward_us, 0.5)
     return found & graph.message
 
 

@@ -177,7 +177,7 @@ class Settlement:
         rank, round_ = self._graph.rank, self._compared.round
         first = np.full(len(self._numbers), len(rank))
         np.minimum.at(first, rank[marked], round_[marked])
-        return first[rank] - round_
+        return np.asarray(first[rank] - round_)
 
     def verdicts(self) -> Iterator[tuple[int, int, int | None, bool]]:
         """For each span with a sync that was not yet settled: its rank, wait and culprit, and whether it is now."""

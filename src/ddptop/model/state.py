@@ -19,7 +19,6 @@ CACHE_VERSION = 1
 
 class RankState(RankTotals):
     rows: bytearray = field(default_factory=bytearray)  # its latest time, as `rows.py` lays it out
-    worked_us: int = 0  # when its last batch or computation ended
     reading: int = -1  # the loader whose pass it is in
     step_us: int = 0
     recent_steps_us: list[int] = []

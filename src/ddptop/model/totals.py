@@ -75,6 +75,7 @@ class RankTotals(Record):
     steps: int = 0
     batches: int = 0
     total_us: int = 0  # of its spans
+    worked_us: int = 0  # when its last batch or computation ended
     warm_up_us: int | None = None  # None while it lasts
     usual_step_us: int | None = None
     upstream: int | None = None  # the rank that feeds it in a pipeline

@@ -16,6 +16,7 @@ _PHASES = (
 _CAUSES = (
     "input", "restart", "pause", "gc", "compile", "straggle", "imbalance", "transfer", "extra_sync", "data_parallel",
 )  # fmt: skip
+_NONE = (0,) * len(_CAUSES)
 _SINGLES = ("peer_us", "caused_us", "steps", "batches", "syncs", "sync_bytes", "extra_syncs", "lone_batches")
 _JOB = ("job", "attempt", "first_us", "at_us", "nodes", "step_times_us", "incidents", "overflows", "unmatched")
 _RANK = (
@@ -29,6 +30,8 @@ def totals(state: Map) -> Map:
     try:
         ranks = state.get("ranks", {})
         counters = [_counters(number, rank, state.get("pending", {})) for number, rank in ranks.items()]
+        if all(node.get("end", {}).get("exit_code") == 0 for node in state.get("nodes", {}).values()):
+            _take_out_tear_down(counters, list(ranks.values()))
         names = {name for each in counters for name in each}
         columns = {name: b"".join(struct.pack("<q", each.get(name, 0)) for each in counters) for name in names}
         return {
@@ -36,7 +39,7 @@ def totals(state: Map) -> Map:
             "ranks": {number: _rank(rank) for number, rank in ranks.items()},
             "counters": {"keys": list(ranks), "columns": columns},
         }
-    except (AttributeError, KeyError, TypeError, ValueError, struct.error) as error:
+    except (AttributeError, LookupError, TypeError, ValueError, struct.error) as error:
         raise Damaged(f"not a state of format 1: {error!r}") from error
 
 
@@ -72,3 +75,23 @@ def _counters(number: int, rank: Map, pending: Map) -> dict[str, int]:
     counters["steady_peer_us"] = round(counters["peer_us"] * share)
     counters["quickest_us"] = counters.get("lost_us.transfer", 0)
     return counters
+
+
+def _take_out_tear_down(counters: list[dict[str, int]], ranks: list[Map]) -> None:
+    """A job that ended well counts up to each rank's last work. The state has what followed as the rank's tail."""
+    tails = [rank.get("tail", {}) for rank in ranks]
+    for own, rank, tail in zip(counters, ranks, tails, strict=True):
+        if not rank.get("work"):
+            continue
+        comm_us, peer_us, host_us = rank.get("tail_us", (0, 0, 0))
+        taken = {"peer_us": peer_us, "steady_peer_us": peer_us, "caused_us": tail.get("caused_us", 0)}
+        taken["phases_us.blocked"] = taken["steady_phases_us.blocked"] = comm_us + peer_us
+        for phase in ("host", "gc", "compile"):
+            us = min(host_us, own.get(f"phases_us.{phase}", 0))
+            taken[f"phases_us.{phase}"] = taken[f"steady_phases_us.{phase}"] = us
+            host_us -= us
+        for at, cause in enumerate(_CAUSES):
+            lost_us, most_us = (max(each.get("lost_us", _NONE)[at] for each in among) for among in ([tail], tails))
+            taken[f"lost_us.{cause}"], taken[f"events.{cause}"] = lost_us, tail.get("events", _NONE)[at]
+            taken[f"lead_us.{cause}"] = min(most_us, lost_us + peer_us)
+        own.update({name: max(0, own.get(name, 0) - us) for name, us in taken.items()})
