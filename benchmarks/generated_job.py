@@ -12,15 +12,23 @@ RANKS_PER_NODE = WORKERS = 8
 STALL_S = 3
 STALLED_AT = s.Frame("/src/dataset.py", 41, "Images.__getitem__", True, "image = Image.open(path)")
 _STEP_US = 500_000
+_WITHIN, _ACROSS = 500, 25  # collectives in a step
 _GROUP = 0x5A17C0DE
 _LOADER_AT = s.Frame("/src/train.py", 88, "main", True, "loader = DataLoader(images, 256, num_workers=8)")
 _FETCH_AT = s.Frame("/venv/site-packages/torch/utils/data/_utils/fetch.py", 54, "fetch")
 
 
 class GeneratedNode:
-    """Nodes agree on the schedule without talking: every `stall_every_s`, the next rank starves for STALL_S."""
+    """Nodes agree on the schedule without talking: every `stall_every_s`, the next rank starves for STALL_S.
 
-    def __init__(self, index: int = 0, nodes: int = 1, slow_rank: int | None = None, stall_every_s: int = 0) -> None:
+    With `mesh`, each rank makes 1,000 collectives a second within its node and 50 across nodes, which come folded
+    as a collector passes them on. Without, it is a DDP job.
+    """
+
+    def __init__(
+        self, index: int = 0, nodes: int = 1, slow_rank: int | None = None, stall_every_s: int = 0, mesh: bool = False
+    ) -> None:
+        self._mesh = mesh
         self.name = f"node{index + 1}"
         self._ranks = range(index * RANKS_PER_NODE, (index + 1) * RANKS_PER_NODE)
         self._world_size = nodes * RANKS_PER_NODE
@@ -37,6 +45,12 @@ class GeneratedNode:
             tick = self._tick(second, start_us + second * 1_000_000 + self._rng.randrange(2000))
             tick.end = s.End(0) if second + 1 == seconds else None
             yield tick
+
+    def hang(self, rank: int, at_us: int) -> Iterator[s.Tick]:
+        """The ticks that follow if this rank's worker never delivers again."""
+        for second in count(1):
+            ranks = [self._stalled(each, rank, second * 1_000_000) for each in self._ranks]
+            yield s.Tick(self.name, at_us + second * 1_000_000, ranks=ranks)
 
     def _tick(self, second: int, at_us: int) -> s.Tick:
         stall, into_s = divmod(second, self._stall_every_s) if self._stall_every_s else (0, 0)
@@ -69,12 +83,15 @@ class GeneratedNode:
         noisy, steps = self._noisy, self._steps + 2
         spans = [*self._step(rank, self._steps, starved), *self._step(rank, self._steps + 1, None)]
         metric = s.Sync(_GROUP, 3 * steps // 2, "all_reduce", 4)
-        spans.append(s.Span((noisy(300), 0, 0, 0, 0, 0, noisy(800)), sync=metric))
+        spans += [] if self._mesh else [s.Span((noisy(300), 0, 0, 0, 0, 0, noisy(800)), sync=metric)]
+        entered = self._folded_syncs(rank, steps - 1) if self._mesh else []
         fetches_us = [round(noisy(1_500_000), -5) for _ in range(2)]
         workers = self._workers(rank) if with_workers else None
         loader = s.LoaderTick(0, workers, steps % WORKERS, fetches_us, noisy(2_500_000), noisy(20_000))
-        now = s.Now(codes.FORWARD, noisy(9000), (noisy(400), noisy(3000)), metric)
-        return s.RankTick(rank, steps, steps, spans, now, self._usage(), [loader], [(noisy(20_000), 31_000)])
+        now = s.Now(codes.FORWARD, noisy(9000), (noisy(400), noisy(3000)), entered[0] if entered else metric)
+        return s.RankTick(
+            rank, steps, steps, spans, now, self._usage(), [loader], [(noisy(20_000), 31_000)], None, entered
+        )
 
     def _step(self, rank: int, step: int, starved: int | None) -> list[s.Span]:
         noisy = self._noisy
@@ -85,10 +102,22 @@ class GeneratedNode:
         update = (noisy(200), 0, 0, 0, noisy(500), noisy(20_000, 0.05))
         step_us = _STEP_US + (0 if starved is None else STALL_S * 1_000_000)
         blocked_us = max(1, step_us - sum(load) - sum(compute) - sum(update))
+        synced = [s.Span((*compute, blocked_us), sync=self._gradients(step))]
+        if self._mesh:
+            late_here = self._slow_rank in self._ranks or starved in self._ranks
+            within_us = blocked_us - 11_000 if late_here else noisy(13_000, 0.1)
+            stays_us = tuple(noisy(max(1, blocked_us - within_us) / _ACROSS, 0.1) for _ in range(_ACROSS))
+            within, across = self._folded_syncs(rank, step)
+            synced = [
+                s.Span((*compute, within_us), sync=within, flags=codes.FOLDED, calls=_WITHIN, stays_us=(10_000,)),
+                s.Span((0,) * 6 + (sum(stays_us),), sync=across, flags=codes.FOLDED, calls=_ACROSS, stays_us=stays_us),
+            ]
+        return [s.Span(load, 0, 1, None, 0, step % WORKERS, 256), *synced, s.Span(update, 1)]
+
+    def _folded_syncs(self, rank: int, step: int) -> list[s.Sync]:
         return [
-            s.Span(load, 0, 1, None, 0, step % WORKERS, 256),
-            s.Span((*compute, blocked_us), sync=self._gradients(step)),
-            s.Span(update, 1),
+            s.Sync(_GROUP + 100 + rank // RANKS_PER_NODE, (step + 1) * _WITHIN, "all_reduce", _WITHIN << 24),
+            s.Sync(_GROUP + 1 + rank % RANKS_PER_NODE, (step + 1) * _ACROSS, "all_gather", _ACROSS << 26),
         ]
 
     def _gradients(self, step: int) -> s.Sync:
@@ -97,7 +126,11 @@ class GeneratedNode:
     def _stalled(self, rank: int, starved: int, for_us: int) -> s.RankTick:
         steps, owing = self._steps, self._steps % WORKERS
         if rank != starved:
-            now = s.Now(codes.BLOCKED, for_us - 450_000, (0, 0, 0, 150_000, 300_000), self._gradients(steps))
+            sync = self._gradients(steps)
+            if self._mesh:
+                sync = self._folded_syncs(rank, steps - 1)[starved not in self._ranks]
+                sync = sync._replace(seq=sync.seq + 1)
+            now = s.Now(codes.BLOCKED, for_us - 450_000, (0, 0, 0, 150_000, 300_000), sync)
             return s.RankTick(rank, steps, steps, [], now, self._usage())
         workers = self._workers(rank)
         workers[owing] = workers[owing]._replace(state=codes.FETCHING, for_ms=for_us // 1000, ready=0)
@@ -125,5 +158,13 @@ class GeneratedNode:
         passes = [s.Pass([f"{self._rng.getrandbits(64):016x}" for _ in range(3)], n, True) for n in range(2)]
         loader = s.LoaderFacts(0, _LOADER_AT, "Images", "DistributedSampler", False, WORKERS, 256, 2, True, passes)
         group = s.Group(_GROUP, "default", [(0, self._world_size - 1)], "nccl", 600.0)
+        groups, replicas = [group], _GROUP
+        if self._mesh:
+            within, across = (each.group for each in self._folded_syncs(rank, 0))
+            node = [(self._ranks[0], self._ranks[-1])]
+            groups += [s.Group(within, str(within - _GROUP), node, "nccl", 600.0, "mesh_tp")]
+            peers = [(rank % RANKS_PER_NODE, self._world_size - RANKS_PER_NODE + rank % RANKS_PER_NODE)]
+            groups += [s.Group(across, str(across - _GROUP), peers, "nccl", 600.0, "mesh_dp", RANKS_PER_NODE)]
+            replicas = across
         uuid = self._uuids[rank % RANKS_PER_NODE]
-        return s.RankFacts(rank, 41_800 + rank, self._world_size, "cuda", "2.8.0", [uuid], [loader], [group], _GROUP)
+        return s.RankFacts(rank, 41_800 + rank, self._world_size, "cuda", "2.8.0", [uuid], [loader], groups, replicas)

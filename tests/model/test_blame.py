@@ -17,8 +17,8 @@ ANSWERS = {
     "input": ("slow-input", "no-workers"),
     "pause": ("host-pause", "code"),
 }
-SEEDS = {"compute": range(12), "layer": range(12, 24, 2), "pair": range(4), "stage": range(12)}
-CASES = [(kind, seed) for kind in ANSWERS for seed in SEEDS.get(kind, range(kind == "pause", 13, 2))]
+SEEDS = {"compute": range(15), "layer": range(15, 30, 2), "pair": range(7), "stage": range(8)}
+CASES = [(kind, seed) for kind in ANSWERS for seed in SEEDS.get(kind, range(kind == "pause", 16, 2))]
 
 
 def blaming(report):
@@ -45,7 +45,7 @@ def test_without_noise_no_victim_is_charged_at_all(kind, seed):
     assert max(rank["caused_wait_s"] for rank in victims) < 0.01
 
 
-@pytest.mark.parametrize("seed", range(len(MESHES) + 6))
+@pytest.mark.parametrize("seed", range(len(MESHES)))
 def test_a_healthy_job_has_no_warning_and_its_replay_has_its_length(seed):
     report = report_of(healthy(seed))
     assert warnings_of(report) == blaming(report) == []

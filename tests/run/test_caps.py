@@ -78,7 +78,7 @@ def test_a_reading_of_no_free_memory_is_remembered():
     assert [node.least_free_mb for node in model.snapshot().nodes.values()] == [0]
 
 
-@pytest.mark.parametrize(("size", "lost"), [(codec.MAX_UNPACKED_BYTES - 16, False), (codec.MAX_UNPACKED_BYTES, True)])
+@pytest.mark.parametrize(("size", "lost"), [(codec.MAX_SUMMARY_BYTES - 16, False), (codec.MAX_SUMMARY_BYTES, True)])
 def test_a_summary_is_written_only_if_it_can_be_read(tmp_path, size, lost):
     writer = Writer(tmp_path, "node", 1 << 30)
     writer.write_summary(0, 1, codec.pack(bytes(size)), b"")

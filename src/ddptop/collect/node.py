@@ -12,6 +12,7 @@ from ..wire.samples import End, Flight, GpuFacts, JobFacts, Lines, Stack, Tick
 from ..wire.text import printable
 from . import procfs
 from .background import Repeated
+from .folding import settle_within_node
 from .host import HostMeter
 from .jobs import Job
 from .nvml import Nvml
@@ -103,6 +104,7 @@ class Node:
             if rank.facts_changed:
                 self._repeat.add(number)
             rank.facts_changed = False
+        settle_within_node(tick.ranks, (group for rank in self.roster.ranks.values() for group in rank.facts.groups))
 
     def _add_stacks(self, tick: Tick) -> None:
         for sample in self.stacks.take():

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import time
 from collections import deque
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import zip_longest
 from operator import sub
 from typing import Any, TypeVar
@@ -17,12 +17,13 @@ from ..wire.debug import dropped
 from ..wire.samples import LoaderFacts, Now, RankFacts, RankTick, Span, StreamView, Sync
 from ..wire.text import printable
 from . import procfs
+from .folding import Folder
 from .frames import RawFrame, Sources
 from .process import RankProcess
 from .workers import Loader, QueueRow
 
 T = TypeVar("T")
-_UNREAD_AT_MOST = ring.RANK.capacity // 32
+_UNREAD_AT_MOST = ring.RANK.capacity // 64
 _FEW_STEPS = 3
 _FRESH_NS = (300_000_000, 1_500_000_000)
 _AT_ONCE_US = 500
@@ -91,6 +92,8 @@ class ProbedRank(RankProcess):
         self._device: _Device | None = None
         self._glanced_ns = 0
         self._spans: list[Span] = []
+        self._launch: Span | None = None  # the latest span, while its wait may yet follow at once
+        self._folding = Folder()
         self._allocator_mb: list[tuple[int, int]] = []
         self._step_us = 0
         self._recent_steps_us: deque[int] = deque(maxlen=16)
@@ -167,6 +170,7 @@ class ProbedRank(RankProcess):
         """Read the whole ring. Raises DamagedRing."""
         if self.ring is not None and (facts := self.ring.news(ring.FACTS)) is not None:
             self._take_facts(facts)
+        self._take_passes()
         self.glance()
         self._take_records()
 
@@ -181,13 +185,15 @@ class ProbedRank(RankProcess):
                 phase = codes.OPTIMIZER  # which stands for all of the GPU's work between steps
         for_us = max(0, time.monotonic_ns() - since_ns) // 1000
         # Before the first batch or forward there are no totals, which the empty tuple says.
-        open_us = (_durations(self._slot[_TOTALS], self._last[_TOTALS]) or (0,)) if began_ns else ()
+        open_us = _durations(self._slot[_TOTALS], self._last[_TOTALS]) or (0,)
+        open_us = self._folding.with_held_time(open_us) if began_ns else ()
         return Now(phase, for_us, open_us, _sync(*sync), loader, worker)
 
     def tick(self, number: int, detailed: bool) -> RankTick:
         usage = self.meter.usage()
         if usage is procfs.GONE and not self.gone:
             self._bury()
+        self._keep(None)
         spans, self._spans = self._spans, []
         now = self.now()
         waited_us = sum([sum(span.us[codes.DATA : codes.EPOCH_START + 1]) for span in spans if span.loader >= 0])
@@ -197,7 +203,8 @@ class ProbedRank(RankProcess):
         ticks = [loader.tick(detailed, waited_us > 80_000, probed_for_s) for loader in self.loaders.values()]
         loaders = [tick for tick in ticks if tick is not None]
         stream = self._stream_view(now) if now else None
-        return RankTick(number, self.steps, self.batches, spans, now, usage, loaders, self._allocator_mb, stream)
+        counts, entered = (self.steps, self.batches), list(self._folding.entered.values())
+        return RankTick(number, *counts, spans, now, usage, loaders, self._allocator_mb, stream, entered)
 
     def _stream_view(self, now: Now) -> StreamView | None:
         if (device := self._seen_device()) is None:
@@ -215,6 +222,8 @@ class ProbedRank(RankProcess):
     def _bury(self) -> None:
         """Take what the rank left, up to its last mark."""
         self.poll()
+        self._keep(None)
+        self._spans += self._folding.cut()
         now = self.now()
         if now is not None and any(now.open_us):
             self._spans.append(Span(now.open_us))
@@ -231,20 +240,28 @@ class ProbedRank(RankProcess):
         us = _durations(record[_TOTALS], last[_TOTALS])
         steps, batches = max(0, self.steps - last[0]), max(0, self.batches - last[1])
         if record[-1] != last[-1] + 1:
-            self._spans.append(Span(us, steps, batches, flags=flags | codes.MERGED))
+            self._keep(Span(us, steps, batches, flags=flags | codes.MERGED))
             return
         if not any(us[codes.DATA : codes.EPOCH_START + 1]) and not items:
             loader = worker = -1
         flags |= synced & (codes.LAUNCH | codes.JOINED)
-        span = Span(us, steps, batches, _sync(*sync) if synced else None, loader, worker, items, flags)
-        if self._spans and _waits_at_once(self._spans[-1], span):
-            launch = self._spans.pop()
-            span = launch._replace(us=tuple(map(sum, zip_longest(launch.us, us, fillvalue=0))), flags=flags)
-        self._spans.append(span)
+        self._keep(Span(us, steps, batches, _sync(*sync) if synced else None, loader, worker, items, flags))
         self._step_us += sum(us)
         if steps or (batches and not self.steps):
             self._recent_steps_us.append(self._step_us)
             self._step_us = 0
+
+    def _keep(self, span: Span | None) -> None:
+        """None says that no more will come for now."""
+        launch, self._launch = self._launch, None
+        if launch and span and _waits_at_once(launch, span):
+            span = launch._replace(us=tuple(map(sum, zip_longest(launch.us, span.us, fillvalue=0))), flags=span.flags)
+        elif launch:
+            self._spans += self._folding.take(launch)
+        if span and span.flags & codes.LAUNCH:
+            self._launch = span
+        elif span:
+            self._spans += self._folding.take(span)
 
     def _take_facts(self, posted: Any) -> None:
         script = self.claims.script
@@ -266,6 +283,15 @@ class ProbedRank(RankProcess):
         self.facts_changed |= facts != self.facts
         self.facts = facts
 
+    def _take_passes(self) -> None:
+        passes = self.ring.passes(len(self.facts.loaders)) if self.ring else []
+        loaders = [
+            replace(loader, epochs=epochs, last_length=None if length < 0 or not epochs else length)
+            for loader, (epochs, length) in zip(self.facts.loaders, passes, strict=False)
+        ]
+        if passes and loaders != self.facts.loaders:
+            self.facts, self.facts_changed = replace(self.facts, loaders=loaders), True
+
     def _place(self, loader: LoaderFacts, site: _Site) -> None:
         loader.dataset, loader.sampler = printable(loader.dataset), printable(loader.sampler)
         known = next((each for each in self.facts.loaders if each.id == loader.id), None)
@@ -285,7 +311,7 @@ class ProbedRank(RankProcess):
 
 def _waits_at_once(launch: Span, span: Span) -> bool:
     """Whether the two are a blocking call, which torch makes of a launch and a wait."""
-    if not launch.flags & codes.LAUNCH or span.sync != launch.sync or span.flags != launch.flags & ~codes.LAUNCH:
+    if span.sync != launch.sync or span.flags != launch.flags & ~codes.LAUNCH:
         return False
     between_us = sum(span.us) - sum(span.us[codes.BLOCKED : codes.BLOCKED + 1])
     return not (span.steps or span.batches) and between_us < _AT_ONCE_US + sum(launch.us) // 20

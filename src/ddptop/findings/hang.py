@@ -42,7 +42,8 @@ def check(snapshot: Snapshot) -> Iterator[Finding]:
         return
     verdict, faulty = _with_hardware(snapshot, still, verdict)
     culprits = [each.rank for each in verdict.culprits]
-    victims = [each for each in waiters if each.rank not in culprits]
+    blamed = set(culprits)
+    victims = [each for each in waiters if each.rank not in blamed]
     left_s = slowdown.time_left(snapshot, [(each.waiting.group, each.for_us) for each in waiters if each.waiting])
     least = "at least " if not snapshot.job.can.time_phases else ""  # it may have begun before anyone watched
     lead = f"Hung for {least}{words.duration(still.for_us)}{' before it ended' if snapshot.ended else ''}."
@@ -149,7 +150,7 @@ def _stuck_worker(still: Standstill) -> _Verdict | None:
 def _absent(still: Standstill, waiters: list[Position]) -> _Verdict | None:
     """The ranks at the end of the chain of waits, which are in no collective themselves."""
     absent = _chain_ends(still, waiters)
-    short = [each for each in absent if _ran_out(still, each) and (each.phase is None or _is_frozen(still, each))]
+    short = [each for each in _ran_out(still, absent) if each.phase is None or _is_frozen(still, each)]
     if short:
         return _uneven(short)
     return _away(still, absent)
@@ -224,13 +225,18 @@ def _chain_ends(still: Standstill, waiters: list[Position]) -> list[Position]:
     return [by_rank[number] for number in ends if not by_rank[number].waiting]
 
 
-def _ran_out(still: Standstill, position: Position) -> bool:
-    """Whether its loader ended while another rank, in the same epoch, went on to further batches."""
-    return position.ran_out is not None and any(
-        other.epoch <= position.epoch and other.batches > position.batches
-        for other in still.positions
-        if other.ran_out is None or other.ran_out > position.ran_out
-    )
+def _ran_out(still: Standstill, among: list[Position]) -> list[Position]:
+    """Those whose loader ended while another rank, in the same epoch, went on to further batches."""
+    kinds = {(each.epoch, each.batches, each.ran_out) for each in still.positions}
+    return [
+        each
+        for each in among
+        if each.ran_out is not None
+        if any(
+            epoch <= each.epoch and batches > each.batches and (length is None or length > each.ran_out)
+            for epoch, batches, length in kinds
+        )
+    ]
 
 
 def _uneven(short: list[Position]) -> _Verdict:
@@ -248,7 +254,7 @@ def _all_waiting(snapshot: Snapshot, still: Standstill, waiters: list[Position])
     if (
         not waiters
         or _chain_ends(still, waiters)
-        or any(each.waiting and each not in waiters for each in still.positions)
+        or sum(each.waiting is not None for each in still.positions) > len(waiters)
     ):
         return None
     everyone_waits, waiters = len(waiters) == len(still.positions), _at_the_root(waiters)
@@ -260,7 +266,7 @@ def _all_waiting(snapshot: Snapshot, still: Standstill, waiters: list[Position])
     # Groups that each have all their members in one collective do not contradict each other.
     at_odds = len(set(groups)) < len(groups) or any(each.waits_for for each in waiters)
     if len(camps) > 1 and at_odds and not (sampled and ops & {"send", "recv"}):
-        short = [each for each in waiters if _ran_out(still, each)]
+        short = _ran_out(still, waiters)
         return _uneven(short) if short else _mismatched(camps)
     unsure = not all(each.warm for each in waiters) or (sampled and ops <= {"wait", "rendezvous"})
     if unsure and still.for_us < _START_UP_US:

@@ -38,18 +38,18 @@ class Comparison:
 def compare(graph: Graph, stage: Ints) -> Comparison:
     """`stage` is each row's pipeline stage, or -1."""
     rows, index = graph.rows, np.arange(len(graph.rows))
-    own_us = rows[:, r.PHASES].sum(axis=1).astype(float)
+    own_us = (rows[:, r.PHASES].sum(axis=1) - rows[:, r.WAIT_US]).astype(float)
     compute_us = rows[:, codes.FORWARD : codes.OPTIMIZER + 1].sum(axis=1)
     unsteady = r.flagged(rows, r.UNSTEADY)
-    lost_us, events = np.zeros((2, len(rows), causes.COUNT))
+    lost_us, events = (np.zeros((len(rows), causes.COUNT), order="F") for _ in range(2))
     lost_us[:, : causes.OWN], events[:, : causes.OWN] = rows[:, r.LOST], rows[:, r.EVENTS]
     lost_us[:, causes.DATA_PARALLEL] = rows[:, codes.SCATTER : codes.GATHER + 1].sum(axis=1) * ~unsteady
 
     waits = r.has_sync(rows) & ~r.flagged(rows, r.LAUNCH)
     ends = np.flatnonzero(waits | (np.diff(graph.rank, append=-1) != 0))
     segment = np.searchsorted(ends, index)
-    counts = np.column_stack([own_us, compute_us, rows[:, [r.BATCHES, r.ITEMS, r.PROGRESS]], unsteady])
-    own, compute, batches, items, progress, disturbed = np.add.reduceat(counts, np.append(0, ends[:-1] + 1)).T
+    counts = (own_us, compute_us, rows[:, r.BATCHES], rows[:, r.ITEMS], rows[:, r.PROGRESS], unsteady)
+    own, compute, batches, items, progress, disturbed = (sums(segment, each, len(ends)) for each in counts)
     first = np.diff(graph.rank[ends], prepend=-1) != 0
     place = position(first | (progress > 0) | ~waits[ends]) % _MAX_SEGMENTS
     round_ = np.cumsum(place == 0) - 1

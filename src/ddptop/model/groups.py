@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from ..wire.ranges import from_ranges
 from ..wire.samples import Group
 
 _MAX_RANKS = 1 << 20
@@ -19,7 +18,7 @@ class Groups:
         for group in groups:
             if group.key not in self.by_key and all(0 <= a <= b < _MAX_RANKS for a, b in group.ranks):
                 self.by_key[group.key] = group
-                self._members[group.key] = from_ranges(group.ranks)
+                self._members[group.key] = group.members
 
     def members(self, key: int) -> list[int]:
         return self._members.get(key, [])

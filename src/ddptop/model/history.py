@@ -6,11 +6,11 @@ from .state import State, values_of
 from .tally import AT, NAMES, SPAN, parts_of
 from .totals import Table
 
-_BEATS_KEPT = 180
+_SECONDS_KEPT = 180
 _NOTABLE = 1 / 3
 
 
-def extend(state: State, before: Table) -> None:
+def extend(state: State, before: Table, seconds: int) -> None:
     """The largest loss marks a beat if it took a third of it. Otherwise compute does."""
     new, old = (values_of(table, list(state.ranks), NAMES) for table in (state.current, before))
     new, old = (parts_of(each[:, SPAN["phases_us"]], each[:, AT["peer_us"]]) for each in (new, old))
@@ -23,4 +23,4 @@ def extend(state: State, before: Table) -> None:
             letter = rank.history[-1:]
         else:
             letter = " " if rank.history else ""
-        rank.history = (rank.history + letter)[-_BEATS_KEPT:]
+        rank.history = (rank.history + letter * seconds)[-_SECONDS_KEPT:]

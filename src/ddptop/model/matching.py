@@ -56,7 +56,9 @@ def match(rows: Ints, rank: Ints, numbers: list[int], groups: Groups, heard: Set
     keyed = (group != 0) & np.where(message, rows[:, r.MESSAGE] > 0, ~r.is_one_of(kind, codes.UNMATCHED_OPS))
     sends = kind == r.OPS["send"]
     sender, receiver = np.where(sends, own, seq), np.where(message, np.where(sends, seq, own), -1)
-    op = numbered(group, sender, receiver, rows[:, r.MESSAGE], np.where(keyed, -1, np.arange(len(rows))))
+    op = numbered(
+        group, sender, receiver, rows[:, r.MESSAGE], rows[:, r.CALLS], np.where(keyed, -1, np.arange(len(rows)))
+    )
     ops, visit = int(op.max()) + 1, op * len(numbers) + rank
     launches, waits = _first_of(visit, keyed), _first_of(visit, keyed & ~r.flagged(rows, r.LAUNCH))
     members = np.bincount(op[launches], minlength=ops)[op]

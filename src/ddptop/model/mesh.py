@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -16,7 +17,7 @@ from .matching import Graph
 from .state import RankState
 
 ROLES = {"tensor": "tp", "expert": "ep", "pipeline": "pp", "data": "dp"}
-TRAFFIC = ("calls", "bytes", "comm_us", "peer_us", *(f"votes.{role}" for role in ROLES))
+TRAFFIC = ("calls", "bytes", "comm_us", "peer_us", "votes.all", *(f"votes.{role}" for role in ROLES))
 _WORDS = {"data": "dp|ddp|fsdp|data|edp", "pipeline": "pp|pipeline", "tensor": "tp|tensor", "expert": "ep|expert"}
 _MORE_THAN_METRICS = 64  # bytes
 
@@ -90,7 +91,7 @@ def traffic(graph: Graph, wait_us: Floats, staged: Ints, sharded: Ints) -> Float
     coming = following(np.append((forward | backward)[1:], True)).clip(max=len(rows) - 2) + 1
     sums_up = r.is_one_of(kind, frozenset({"all_reduce", "reduce_scatter"})) & (rows[:, r.NBYTES] >= _MORE_THAN_METRICS)
     sharding = (sharded > 0) & r.is_one_of(kind, frozenset({"all_gather", "reduce_scatter"}))
-    votes = call * np.array(
+    votes = (voting := call & ~r.flagged(rows, r.FOLDED)) * np.array(
         [
             sums_up & ~sharding & forward[latest] & ~backward[latest],
             kind == r.OPS["all_to_all"],
@@ -98,17 +99,22 @@ def traffic(graph: Graph, wait_us: Floats, staged: Ints, sharded: Ints) -> Float
             (kind == r.OPS["gradients"]) | sharding | (sums_up & backward[latest] & ~backward[coming]),
         ]
     )
-    return np.column_stack([call, call * rows[:, r.NBYTES], rows[:, r.WAIT_US] - wait_us, wait_us, *votes])
+    sizes = call[:, None] * rows[:, [r.CALLS, r.NBYTES]]
+    return np.column_stack([sizes, rows[:, r.WAIT_US] - wait_us, wait_us, voting, *votes])
 
 
 def uses(groups: Mapping[int, Group], keys: list[int], totals: Ints, replicas: set[int | None]) -> dict[int, GroupUse]:
     by_key = dict(zip(keys, totals.tolist(), strict=True))
     found = {}
     for key, group in groups.items():
-        calls, nbytes, comm_us, peer_us, *votes = by_key.get(key, [0] * len(TRAFFIC))
-        words = re.split("[^a-z]+", group.description.lower())
-        named = (role for role, pattern in _WORDS.items() if any(re.fullmatch(pattern, word) for word in words))
-        shown = list(ROLES)[votes.index(max(votes))] if 8 * max(votes) > calls else None
-        role = "data" if key in replicas else next(named, shown)
+        calls, nbytes, comm_us, peer_us, voters, *votes = by_key.get(key, [0] * len(TRAFFIC))
+        shown = list(ROLES)[votes.index(max(votes))] if 8 * max(votes) > voters else None
+        role = "data" if key in replicas else _named_role(group.description) or shown
         found[key] = GroupUse(group, role, calls, nbytes, comm_us, peer_us)
     return found
+
+
+@lru_cache(maxsize=256)
+def _named_role(description: str) -> str | None:
+    words = re.split("[^a-z]+", description.lower())
+    return next((role for role, pattern in _WORDS.items() if any(re.fullmatch(pattern, word) for word in words)), None)

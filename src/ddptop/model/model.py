@@ -16,7 +16,8 @@ from .snapshot import STALE_US, Snapshot, take_snapshot
 from .state import CACHE_VERSION, RankState, State, values_of
 from .totals import Incident, NodeState, Table
 
-_BEAT_US = 1_000_000
+_SECOND_US = 1_000_000
+_RANKS_A_SECOND, _SLOWEST_BEAT_S = 1024, 4
 _JITTER_US = 300_000  # a tick may come this early; among many nodes, another follows at once
 _FLIGHT_STALL_US = 2_000_000
 _BASELINE_US = 30_000_000
@@ -35,6 +36,7 @@ class Model:
         self.state = state
         self.incidents = deque(past, maxlen=incidents.KEPT)
         self._groups = Groups()
+        self._lowest = min(state.ranks, default=None)
         self._periods: tuple[Period, Period] | None = None
         for rank in state.ranks.values():
             self._groups.learn(rank.facts.groups)
@@ -68,7 +70,8 @@ class Model:
                 _take_flight(self._rank(flight.rank, tick), flight)
         with Contained(state.failures, "reading the node and its GPUs"):
             readings.fold_node(node, tick, ranks, worked=worked_us != [rank.worked_us for rank in ranks])
-        if tick.at_us - state.beat_us >= _BEAT_US - _JITTER_US // len(state.nodes) or (tick.end and state.ended):
+        due_us = state.beat_us + self._beat_s() * _SECOND_US - _JITTER_US // len(state.nodes)
+        if tick.at_us >= due_us or (tick.end and state.ended):
             with Contained(state.failures, _COMPARING):
                 return self._beat()
         return None
@@ -81,7 +84,7 @@ class Model:
         state = self.state
         counters, traffic = state.current, state.traffic
         with Contained(state.failures, _COMPARING):
-            if not state.fresh and (settlement := self.settlement()):
+            if not state.fresh and self._beat_s() == 1 and (settlement := self.settlement()):
                 counters, traffic = settlement.counters(), settlement.traffic()
         both = self._periods or periods(state, counters)
         return take_snapshot(state, self._groups, both, traffic, tuple(self.incidents), now_us)
@@ -100,8 +103,8 @@ class Model:
     def _rank(self, number: int, tick: Tick) -> RankState:
         rank = self.state.ranks.get(number)
         if rank is None:
-            if all(number < other for other in self.state.ranks):
-                self.state.step_times_us = []  # they are the lowest rank's
+            if self._lowest is None or number < self._lowest:
+                self._lowest, self.state.step_times_us = number, []  # they are that rank's
             rank = self.state.ranks[number] = RankState(RankFacts(number), tick.node)
             if not self.state.can.see_inside:
                 rank.warm_up_us = 0  # the job had been running before it was seen
@@ -109,20 +112,26 @@ class Model:
 
     def _fold_spans(self, rank: RankState, tick: RankTick, at_us: int) -> None:
         state, own = self.state, [*tick.spans, *standstill.cut_off(self.state, rank, tick)]
-        leads = tick.rank == 0 or (0 not in state.ranks and tick.rank == min(state.ranks))
-        end_us = at_us - (tick.now.for_us + sum(tick.now.open_us) if tick.now else 0) - sum(sum(s.us) for s in own)
+        leads = tick.rank == self._lowest
+        end_us = at_us - (tick.now.for_us + sum(tick.now.open_us) if tick.now else 0)
         # The tick's counts are absolute, and so right across ticks that were lost.
-        rank.steps = tick.steps - sum(span.steps for span in own)
-        rank.batches = tick.batches - sum(span.batches for span in own)
-        for span in own:
-            end_us += sum(span.us)
+        durations, steps, batches, *_ = zip(*own, strict=True) if own else ((), (), ())
+        rank.steps, rank.batches = tick.steps - sum(steps), tick.batches - sum(batches)
+        lengths_us = list(map(sum, durations))
+        end_us -= sum(lengths_us)
+        for span, length_us in zip(own, lengths_us, strict=True):
+            end_us += length_us
             if leads and span.steps and not rank.steps:
                 state.step_times_us = []  # until now, batches stood in for steps
             if (step_us := spans.fold(rank, span, end_us, self._report)) is not None and leads:
                 state.step_times_us = [*state.step_times_us[1 - _STEP_TIMES_KEPT :], step_us]
+            if span.stays_us and span.sync:
+                key, stays_us = (span.sync.group, span.sync.seq, span.calls), span.stays_us
+                state.shortest_us[key] = tuple(map(min, stays_us, state.shortest_us.get(key, stays_us)))
             if self.on_span is not None:
                 self.on_span(rank, span, end_us)
-            state.overflows += bool(span.flags & codes.MERGED)
+            if span.flags & codes.MERGED:
+                state.overflows += 1
             if state.standstill:
                 standstill.note_progress(state, self._groups, rank, span)
 
@@ -130,8 +139,12 @@ class Model:
         self.state.incidents += 1
         self.incidents.append(incident)
 
+    def _beat_s(self) -> int:
+        """A large job's ranks are compared less often, so that a viewer keeps up with them."""
+        return min(1 + len(self.state.ranks) // _RANKS_A_SECOND, _SLOWEST_BEAT_S)
+
     def _beat(self) -> Settlement | None:
-        """The work that looks at all ranks together, done once a second however many nodes tick."""
+        """The work that looks at all ranks together, done about once a second however many nodes tick."""
         state, before = self.state, self.state.current
         state.beat_us = state.at_us
         waits.update_waits(state, self._groups)
@@ -145,11 +158,11 @@ class Model:
             for rank in state.ranks.values():
                 rank.loader_baselines = [[{}, *rank.loader_baselines][-1], loaders.up_to_now(rank)]
         self._periods = both = periods(state, state.current)
-        history.extend(state, before)
+        history.extend(state, before, self._beat_s())
         for number, rank in state.ranks.items():
-            tallies = both[0].tallies[number].loaders if len(rank.loaders) > 1 else {}
-            shares = {key: loaders.share_of_waits(tallies, key) for key in tallies}
-            rank.held_shares = {key: _hold(share, rank.held_shares.get(key, 0)) for key, share in shares.items()}
+            for key in rank.loaders if len(rank.loaders) > 1 else ():
+                share = loaders.share_of_waits(both[0].tallies[number].loaders, key)
+                rank.held_shares[key] = _hold(share, rank.held_shares.get(key, 0))
         helds = state.held or [period.costs for period in both]
         state.held = [list(map(_hold, period.costs, held)) for period, held in zip(both, helds, strict=True)]
         return settlement
@@ -177,8 +190,8 @@ def _fold_present(rank: RankState, tick: RankTick, at_us: int) -> None:
     rank.at_us, rank.now, rank.usage = at_us, now, tick.usage
     readings.fold_stream(rank, tick)
     rank.allocator_mb = tick.allocator_mb or rank.allocator_mb
-    if now and now.sync:
-        spans.enter(rank, now.sync)
+    for sync in [*tick.entered, now.sync] if now and now.sync else tick.entered:
+        spans.enter(rank, sync)
     if tick.usage and (tick.usage.io_kb_s or 0) > loaders.MOVING_KB_S:
         rank.moved_us[-1] = at_us
     for loader in tick.loaders:

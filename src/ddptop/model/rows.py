@@ -8,15 +8,15 @@ import numpy as np
 
 from ..wire import codes
 from . import causes
-from .arrays import Ints, Mask
+from .arrays import Ints, Mask, sums
 
-# These columns add up when rows are merged. Before them come the phases, where BLOCKED leaves out WAIT_US.
+# These columns add up when rows are merged. Before them come the phases, whose BLOCKED includes WAIT_US.
 PHASES = slice(codes.GPU_WORK)
 STEPS, BATCHES, PROGRESS, ITEMS, WORK, STALLS = range(PHASES.stop, PHASES.stop + 6)
 LOST = slice(STALLS + 1, STALLS + 1 + causes.OWN)
 EVENTS = slice(LOST.stop, LOST.stop + causes.OWN)
 # These tell of a row's end. ABSENT is a rank that it was seen to wait for, or -1.
-WAIT_US, GROUP, SEQ, OP, NBYTES, MESSAGE, FLAGS, END_US, STEP, ABSENT = range(EVENTS.stop, EVENTS.stop + 10)
+WAIT_US, GROUP, SEQ, OP, NBYTES, MESSAGE, CALLS, FLAGS, END_US, STEP, ABSENT = range(EVENTS.stop, EVENTS.stop + 11)
 WIDTH = ABSENT + 1
 BY_BATCHES = 1 << 40  # is taken off STEP while batches stand in for steps
 pack = struct.Struct(f"<{WIDTH}q").pack
@@ -24,8 +24,8 @@ pack = struct.Struct(f"<{WIDTH}q").pack
 UNSTEADY = 1  # in warm-up, profiled, or merged by an overflow
 EXTRA = 2  # a gradient sync that no_sync would have saved
 OPEN = 4  # in progress
-LAUNCH, JOINED = codes.LAUNCH, codes.JOINED
-REVIEWED = 32  # for incidents, and for who holds whom up
+LAUNCH, JOINED, FOLDED = codes.LAUNCH, codes.JOINED, codes.FOLDED
+REVIEWED = 128  # for incidents, and for who holds whom up
 COUNTED = 64  # in the settled counters, and kept only as the context of later rows
 
 OPS = {name: number for number, name in enumerate(codes.OPS)}
@@ -53,8 +53,10 @@ def joined(by_rank: list[bytes]) -> tuple[Ints, Ints]:
     border = np.diff(rank, append=-1) | np.diff(rows[:, FLAGS] & (UNSTEADY | OPEN | COUNTED), append=0)
     ends = np.flatnonzero(has_sync(rows) | (border != 0) | np.diff(after_work(rows, rank), append=False))
     merged = rows[ends]
-    merged[:, :WAIT_US] = np.add.reduceat(rows[:, :WAIT_US], np.append(0, ends[:-1] + 1))
-    return merged, rank[ends]
+    # Each row that goes is added to the next one that stays.
+    gone = np.delete(np.arange(len(rows)), ends)
+    merged[:, :WAIT_US] += sums(np.searchsorted(ends, gone), rows[gone, :WAIT_US], len(ends)).astype(np.int64)
+    return np.asfortranarray(merged), rank[ends]
 
 
 def after_work(rows: Ints, rank: Ints) -> Mask:

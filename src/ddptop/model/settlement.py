@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from ..wire import codes
 from . import blame, causes, incidents, mesh, spans, tally, waits
 from . import rows as r
-from .arrays import Floats, Ints, Mask, largest, numbered, quantile, ratio, sums
+from .arrays import Array, Floats, Ints, Mask, largest, numbered, quantile, ratio, sums
 from .comparison import compare
 from .groups import Groups
 from .matching import match
@@ -47,6 +47,7 @@ class Settlement:
         self._slow_us = slow_transfers(graph)
         self._unseen_us = unseen_waits(graph, self._compared.own_us, self._slow_us)
         self._graph = graph = dataclasses.replace(graph, comm_us=graph.comm_us - self._unseen_us.astype(np.int64))
+        self._jitter_us = self._find_jitter()
         self._steady = ~graph.in_any_member(r.flagged(rows, r.UNSTEADY))
         self._new, self._closed = ~r.flagged(rows, r.COUNTED), ~r.flagged(rows, r.OPEN)
         self._find_waits(self._price())
@@ -55,11 +56,22 @@ class Settlement:
         sharded = np.array([each.facts.fsdp or 0 for each in ranks])[rank]
         self._traffic = mesh.traffic(graph, self.wait_us, self._stage + 1, sharded)
 
+    def _find_jitter(self) -> Floats:
+        """In folded collectives even the rank that stayed the least has waited now and then. That is no transfer."""
+        graph = self._graph
+        folded = np.flatnonzero((graph.rows[:, r.CALLS] > 1) & (graph.members > 1))
+        _, first, op = np.unique(graph.op[folded], return_index=True, return_inverse=True)
+        keys = graph.rows[folded[first]][:, [r.GROUP, r.SEQ, r.CALLS]].tolist()
+        transfers_us = np.array([sum(self._state.shortest_us.get(tuple(key), (np.inf,))) for key in keys])
+        jitter_us = np.zeros(len(graph.rows))
+        jitter_us[folded] = np.maximum(graph.comm_us[folded] - transfers_us[op], 0)
+        return jitter_us
+
     def _price(self) -> Floats:
         """Replays the run as it was, with even work, and without each cause. Gives the first one's arrivals."""
         graph, compared = self._graph, self._compared
         self._synced = graph.waits & graph.whole & self._steady & ~graph.in_any_member(graph.absent | ~self._closed)
-        compared.lost_us[:, causes.TRANSFER] = graph.comm_us * self._synced
+        compared.lost_us[:, causes.TRANSFER] = (graph.comm_us - self._jitter_us) * self._synced
         compared.lost_us[:, causes.EXTRA_SYNC] = graph.comm_us * self._synced * r.flagged(graph.rows, r.EXTRA)
         met = np.flatnonzero(compared.lost_us.any(axis=0))
         lost_us, in_comm = compared.lost_us[:, met], np.isin(met, (causes.TRANSFER, causes.EXTRA_SYNC))
@@ -68,6 +80,7 @@ class Settlement:
         # A wait for a rank that has not come is slack for every cause.
         slack_us = graph.wait_us * ~graph.tied
         comm_us[:, 0] += slack_us
+        comm_us[:, 1] -= self._jitter_us
         waits_us = replay(graph, own_us, comm_us)
         lengths_us = own_us + waits_us + comm_us
         self._lead_us = np.repeat(slack_us[:, None], causes.COUNT, axis=1).astype(float)
@@ -88,7 +101,7 @@ class Settlement:
         scheduled = graph.message | (self._stage >= 0)
         explained_us = np.where(scheduled & graph.tied, np.minimum(wait_us, replayed_us), self.wait_us)
         avoidable_us = np.maximum(explained_us - self._bubble_us, 0)
-        self.wait_us += self._unseen_us
+        self.wait_us += self._unseen_us + self._jitter_us
         last = blame.last_arrivals(graph, arrivals_us)
         excess_us, slow_us = self._compared.excess_us, self._slow_us - self._unseen_us
         cause = blame.causes_of(graph, last, replayed_us, excess_us, slow_us, avoidable_us, scheduled)
@@ -104,7 +117,9 @@ class Settlement:
     def counters(self, chosen: Mask | None = None) -> Table:
         """The settled counters with the chosen rows, or else with all up to now."""
         chosen, count = self._counting if chosen is None else chosen, len(self._numbers)
-        counters = sums(self._graph.rank[chosen], self._added[chosen], count)
+        counters, rank = np.zeros((count, len(tally.NAMES)), order="F"), np.where(chosen, self._graph.rank, count)
+        for at, added in self._added.items():
+            counters[:, at] = sums(rank, added, count + 1)[:-1]
         charged = chosen & (self._culprit >= 0)
         counters[:, tally.AT["caused_us"]] += sums(self._culprit[charged], self._charged_us[charged], count)
         counters += values_of(self._state.settled, self._numbers, tally.NAMES)
@@ -118,11 +133,10 @@ class Settlement:
         added = sums(np.searchsorted(keys, group[chosen]), self._traffic[chosen], len(keys))
         return table_of(keys.tolist(), mesh.TRAFFIC, added + values_of(settled, keys.tolist(), mesh.TRAFFIC))
 
-    def _add_up(self) -> Floats:
-        """What each row adds to its rank's counters."""
+    def _add_up(self) -> dict[int, Array]:
+        """What each row adds to its rank's counters, by the index of each counter that gains anything."""
         graph, compared, rows = self._graph, self._compared, self._graph.rows
-        phases_us, steady = rows[:, r.PHASES].copy(), ~r.flagged(rows, r.UNSTEADY)
-        phases_us[:, codes.BLOCKED] += rows[:, r.WAIT_US]
+        phases_us, steady = rows[:, r.PHASES], ~r.flagged(rows, r.UNSTEADY)
         # Waiting for a rank that is disturbed is no more usual than its own time is.
         steady_phases_us = phases_us * steady[:, None]
         steady_phases_us[:, codes.BLOCKED] *= self._steady
@@ -135,16 +149,18 @@ class Settlement:
             "steady_peer_us": self.wait_us * self._steady,
             "bubble_us": self._bubble_us * self._steady,
             "replayed_us": np.where(self._steady, self._replayed_us, steady_phases_us.sum(axis=1)),
-            "syncs": self._synced,
+            "syncs": rows[:, r.CALLS] * self._synced,
+            "calls": rows[:, r.CALLS] * ((rows[:, r.GROUP] != 0) & ~r.flagged(rows, r.LAUNCH)),
             "sync_bytes": rows[:, r.NBYTES] * self._synced,
-            "quickest_us": quantile(kind, graph.comm_us, 0) * self._synced,
+            "quickest_us": quantile(kind, graph.comm_us - self._jitter_us, 0) * self._synced,
             "extra_syncs": r.flagged(rows, r.EXTRA) & self._synced,
             "lone_batches": compared.lone_batches,
             "passes": mesh.passes(graph),
             "sends": graph.launches & (rows[:, r.OP] == r.OPS["send"]),
         }
         by_cause = (np.maximum(compared.lost_us, 0), compared.events, self._lead_us)
-        return np.column_stack([phases_us, steady_phases_us, *by_cause, *(singles[name] for name in tally.AT)])
+        columns = [*(each for table in (phases_us, steady_phases_us, *by_cause) for each in table.T)]
+        return {at: each for at, each in enumerate([*columns, *map(singles.__getitem__, tally.AT)]) if each.any()}
 
     def commit(self, report: Callable[[Incident], None]) -> None:
         """Bring the state's counters up to now, and settle the rounds that can no longer change."""
@@ -167,6 +183,9 @@ class Settlement:
             state.unmatched += len(np.unique(graph.op[due & graph.missed & ~graph.absent & self._steady]))
             rows[due, r.FLAGS] |= r.COUNTED
         kept = (self._rounds_before(graph.in_any_member(self._new & ~due)) <= _ROUNDS_KEPT) & self._closed
+        folded = rows[kept & (rows[:, r.CALLS] > 1)][:, [r.GROUP, r.SEQ]]
+        oldest = dict(folded[np.argsort(-folded[:, 1], kind="stable")].tolist())
+        state.shortest_us = {key: us for key, us in state.shortest_us.items() if key[1] >= oldest.get(key[0], np.inf)}
         borders = np.searchsorted(rank[kept], np.arange(count + 1)) * r.WIDTH * 8
         data = memoryview(rows[kept].astype("<i8").tobytes())
         for each, start, end in zip(state.ranks.values(), borders[:-1].tolist(), borders[1:].tolist(), strict=True):
@@ -219,8 +238,9 @@ class Settlement:
         rank, peer, group = graph.rank[among], graph.rank[self._last[among]], graph.rows[among, r.GROUP]
         edge = numbered(rank, peer, group)
         weights = sums(edge, self._charged_us[among], len(edge))[edge] * (peer != rank)
-        for each, at in zip(self._state.ranks.values(), largest(rank, weights, len(self._numbers)), strict=True):
-            if at >= 0:
-                new, old = (self._numbers[peer[at]], int(group[at]), int(weights[at])), each.held_by or (-1, 0, 0)
-                weight = old[2] + (new[2] if new[:2] == old[:2] else -new[2])
-                each.held_by = (*old[:2], weight) if weight >= 0 else (*new[:2], -weight)
+        best = (best := largest(rank, weights, len(self._numbers)))[best >= 0]
+        for own, other, key, us in np.column_stack([rank, peer, group, weights])[best].astype(np.int64).tolist():
+            each, new = self._state.ranks[self._numbers[own]], (self._numbers[other], key)
+            old = each.held_by or (-1, 0, 0)
+            weight = old[2] + (us if new == old[:2] else -us)
+            each.held_by = (*old[:2], weight) if weight >= 0 else (*new, -weight)

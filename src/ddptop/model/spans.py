@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from ..wire import codes
+from ..wire.codes import PAUSE_FLOOR_US
 from ..wire.samples import Span, Sync
-from . import incidents, mesh, rows
+from . import causes, incidents, mesh, rows
 from .loaders import count_wait, loader_of, waits_in
 from .state import RankState
 from .tally import tallied
@@ -14,81 +15,95 @@ from .totals import Incident
 
 _WARM_UP_STEPS = 2
 _WARM_UP_BATCHES = 3
-PAUSE_FLOOR_US = 3000  # shorter gaps are any loop's overhead, or the scheduler's
 _NOTABLE_US = 20_000
 _STEPS_KEPT = 24
 _TURNS_KEPT = 64
 _BATCH_KEPT = 256
+_NOTHING, _NO_LOSSES = (0,) * 6, (0,) * 2 * causes.OWN
+_KEPT_FLAGS = codes.LAUNCH | codes.JOINED | codes.FOLDED
 _NO_SYNC = Sync(0, 0, "")
 
 
 def fold(rank: RankState, span: Span, end_us: int, report: Callable[[Incident], None]) -> int | None:
     """Returns the length of a step, if the span ended one."""
-    us, sync = tallied(span.us), span.sync
-    total_us, other_gpu_work = sum(us), sum(span.us[codes.GPU_WORK : codes.GPU_WORK + 1])
-    flags = span.flags & (codes.LAUNCH | codes.JOINED)
-    stalls = 0
-    if rank.warm_up_us is None or span.flags & codes.DISTURBED:
-        flags |= rows.UNSTEADY
-    else:
-        if rank.reading >= 0:
-            loader_of(rank, rank.reading).tally.pass_us += total_us
-        if span.loader >= 0:
-            count_wait(loader_of(rank, span.loader).tally, *waits_in(rank, span.loader, us), span.worker, span.batches)
-        if total_us - us[codes.BLOCKED] > incidents.MIN_US:
-            stalls = _report_stalls(rank, span, us, end_us, report)
+    durations, steps, batches, sync, loader, worker, items, flags, calls, _ = span
+    us, total_us = tallied(durations), sum(durations)
+    other_gpu_work = durations[codes.GPU_WORK] if len(durations) > codes.GPU_WORK else 0
+    steady, stalls = rank.warm_up_us is not None and not flags & codes.DISTURBED, 0
+    flags = flags & _KEPT_FLAGS | (0 if steady else rows.UNSTEADY)
+    if steady and rank.reading >= 0:
+        rank.loaders[rank.reading].tally.pass_us += total_us
+    if steady and total_us - us[codes.BLOCKED] > incidents.MIN_US:
+        stalls = _report_stalls(rank, span, us, end_us, report)
     # A final save copies from the GPU too, and is no work.
-    worked = sum(us[codes.DATA : codes.OPTIMIZER + 1]) > other_gpu_work
-    rank.worked_us = end_us if worked else rank.worked_us
-    if us[codes.OPTIMIZER] > other_gpu_work or span.steps:
+    if worked := sum(us[codes.DATA : codes.OPTIMIZER + 1]) > other_gpu_work:
+        rank.worked_us = end_us
+    if steps or us[codes.OPTIMIZER] > other_gpu_work:
         rank.gradient_bytes = None
-    if sync and sync.op == "gradients":
-        flags |= rows.EXTRA * (rank.gradient_bytes == sync.nbytes and rank.steps > 0)
-        rank.gradient_bytes = sync.nbytes
-    progress = span.steps if rank.steps or span.steps else span.batches
-    seen_waiting = rank.waits_for and rank.now and us[codes.BLOCKED] >= rank.now.for_us
-    counts = (span.steps, span.batches, progress, span.items, worked, stalls)
-    rank.rows += _row(rank, us, span.loader, counts, sync, flags, end_us, rank.waits_for[0] if seen_waiting else -1)
-    if span.loader >= 0:
-        rank.reading = span.loader if span.batches else -1
-        loader_of(rank, span.loader).started |= span.batches > 0
-    mesh.follow_messages(rank, span, worked)
-    if sync and sync.group:
-        _pass(rank, sync, flags)
+    absent = -1
+    if sync:
+        flags |= _pass(rank, sync, flags)
+    if rank.waits_for and rank.now and us[codes.BLOCKED] >= rank.now.for_us:
+        absent = rank.waits_for[0]
+    progress = steps if rank.steps or steps else batches
+    rank.rows += _row(
+        rank, us, loader, (steps, batches, progress, items, worked, stalls), sync, flags, calls, end_us, absent
+    )
+    if loader >= 0:
+        state = loader_of(rank, loader)
+        if steady:
+            count_wait(state.tally, *waits_in(rank, loader, us), worker, batches)
+        rank.reading, state.started = loader if batches else -1, state.started or batches > 0
+    if rank.opening or rank.upstream is not None or (sync and sync.op in codes.MESSAGE_OPS) or rank.posted:
+        mesh.follow_messages(rank, span, worked)
     rank.total_us += total_us
     rank.step_us += total_us
-    return _count_progress(rank, span, progress)
+    return _count_progress(rank, span, progress) if steps or batches else None
 
 
 def open_row(rank: RankState, absent: int) -> bytes:
-    """The time since the rank's last span."""
+    """The time since the rank's last span. Collectives that are held back to be folded count as comm until then."""
     now = rank.now
     if now is None or not now.open_us:
         return b""
     us, sync = tallied(now.open_us), None
+    held_us = us[codes.BLOCKED]
     # The host's phase says nothing of a device that still has work queued.
     if not rank.facts.on_device or rank.stream or now.for_us > 2 * (rank.usual_step_us or now.for_us):
         sync = rank.waiting
         us[codes.BLOCKED if sync else now.phase] += now.for_us
     flags = rows.OPEN | rows.UNSTEADY * (rank.warm_up_us is None or rank.facts.in_profiler)
-    return _row(rank, us, now.loader, (0,) * 6, sync, flags, rank.at_us, absent if sync else -1)
+    flags |= rows.FOLDED * (held_us > PAUSE_FLOOR_US and now.phase != codes.HOST)
+    if not (sync and held_us):
+        return _row(rank, us, now.loader, _NOTHING, sync, flags, 1, rank.at_us, absent if sync else -1)
+    us[codes.BLOCKED], stay_us = held_us, tallied([0] * codes.BLOCKED + [now.for_us])
+    before = _row(rank, us, now.loader, _NOTHING, None, flags, 1, rank.at_us, -1)
+    return before + _row(rank, stay_us, -1, _NOTHING, sync, flags, 1, rank.at_us, absent)
 
 
 def _row(
-    rank: RankState, us: list[int], loader: int, counts: tuple[int, ...], sync: Sync | None, flags: int, *end: int
+    rank: RankState,
+    us: list[int],
+    loader: int,
+    counts: tuple[int, ...],
+    sync: Sync | None,
+    flags: int,
+    calls: int,
+    end_us: int,
+    absent: int,
 ) -> bytes:
-    lost_us = [0, 0, 0, 0, 0]
-    if not flags & rows.UNSTEADY:
-        pause_us = us[codes.HOST] if us[codes.HOST] > PAUSE_FLOOR_US else 0
-        lost_us = [*waits_in(rank, loader, us), pause_us, us[codes.GC], us[codes.COMPILE]]
-    notable_us = max(PAUSE_FLOOR_US, min(_NOTABLE_US, (rank.usual_step_us or 0) // 8))
+    paused = us[codes.HOST] > PAUSE_FLOOR_US and not flags & codes.FOLDED
+    losses: Sequence[int] = _NO_LOSSES
+    if (loader >= 0 or paused or us[codes.GC] or us[codes.COMPILE]) and not flags & rows.UNSTEADY:
+        lost_us = [*waits_in(rank, loader, us), us[codes.HOST] * paused, us[codes.GC], us[codes.COMPILE]]
+        notable_us = max(PAUSE_FLOOR_US, min(_NOTABLE_US, (rank.usual_step_us or 0) // 8))
+        losses = lost_us + [each > notable_us for each in lost_us]
     group, seq, op, nbytes, message = sync or _NO_SYNC
-    end_us, absent = end
     wait_us = us[codes.BLOCKED] if (group or absent >= 0) and not flags & codes.LAUNCH else 0
+    step = rank.steps or rank.batches - rows.BY_BATCHES
     return rows.pack(
-        *us[: codes.BLOCKED], us[codes.BLOCKED] - wait_us, *us[codes.BLOCKED + 1 :], *counts, *lost_us,
-        *[each > notable_us for each in lost_us], wait_us, group, seq, rows.OPS.get(op, 0), nbytes, message, flags,
-        end_us, rank.steps or rank.batches - rows.BY_BATCHES, absent if wait_us else -1,
+        *us, *counts, *losses, wait_us, group, seq, rows.OPS.get(op, 0), nbytes, message, calls, flags, end_us, step,
+        absent if wait_us else -1,
     )  # fmt: skip
 
 
@@ -97,18 +112,24 @@ def enter(rank: RankState, sync: Sync) -> None:
     if sync.message:
         key = (sync.group, sync.seq, sync.op, sync.message >> codes.TAG_SHIFT)
         rank.posted[key] = max(sync.message, rank.posted.get(key, 0))
-    elif sync.op not in codes.UNMATCHED_OPS:
-        rank.entered[sync.group] = max(sync.seq, rank.entered.get(sync.group, 0))
+    elif sync.seq > rank.entered.get(sync.group, 0) and sync.op not in codes.UNMATCHED_OPS:
+        rank.entered[sync.group] = sync.seq
 
 
-def _pass(rank: RankState, sync: Sync, flags: int) -> None:
+def _pass(rank: RankState, sync: Sync, flags: int) -> int:
+    """Note that the rank has launched it or got through it. Gives any further flag for its row."""
     enter(rank, sync)
     if flags & codes.JOINED or rank.joined:
         rank.joined = [*rank.joined[-_BATCH_KEPT:], sync] if flags & codes.JOINED else []
-    if sync.op not in codes.UNMATCHED_OPS and not flags & codes.LAUNCH:
-        if len(rank.turns) < _TURNS_KEPT:
-            rank.turns.add((rank.last_op, sync.op, sync.nbytes))
-        rank.last_op = sync.op
+    if sync.op in codes.UNMATCHED_OPS or flags & codes.LAUNCH:
+        return 0
+    if len(rank.turns) < _TURNS_KEPT:
+        rank.turns.add((rank.last_op, sync.op, sync.nbytes))
+    rank.last_op = sync.op
+    if sync.op != "gradients":
+        return 0
+    earlier, rank.gradient_bytes = rank.gradient_bytes, sync.nbytes
+    return rows.EXTRA if earlier == sync.nbytes and rank.steps else 0
 
 
 def _report_stalls(rank: RankState, span: Span, us: list[int], end_us: int, report: Callable[[Incident], None]) -> int:
@@ -133,7 +154,8 @@ def _count_progress(rank: RankState, span: Span, progress: int) -> int | None:
         return None
     step_us, rank.step_us = rank.step_us // progress, 0
     if rank.warm_up_us is not None:
-        rank.recent_steps_us = [*rank.recent_steps_us[1 - _STEPS_KEPT :], step_us]
+        rank.recent_steps_us.append(step_us)
+        del rank.recent_steps_us[:-_STEPS_KEPT]
         rank.usual_step_us = sorted(rank.recent_steps_us)[len(rank.recent_steps_us) // 3]
     elif rank.steps >= _WARM_UP_STEPS or (not rank.steps and rank.batches >= _WARM_UP_BATCHES):
         rank.warm_up_us = rank.total_us

@@ -79,6 +79,7 @@ class State(JobTotals):
     current: Table = field(default_factory=Table)  # the counters with the time in progress
     settled: Table = field(default_factory=Table)  # the counters, less what the ranks' rows have yet to add
     settled_traffic: Table = field(default_factory=Table)
+    shortest_us: dict[tuple[int, int, int], tuple[int, ...]] = {}  # stays in folded spans, by group, seq and calls
     baselines: list[Table] = []  # earlier readings of `current`, oldest first
     baseline_us: int = 0
     held: list[list[float]] = []  # costs for the whole run and for the recent past, by cause

@@ -35,11 +35,12 @@ PHASES = {
     "replicate": "comm", "gather": "comm",
 }  # fmt: skip
 _TO_PARTS = np.array([[part == each for each in Parts._fields] for part in PHASES.values()], np.int64)
+_NO_TIME = (0,) * len(PHASES)
 _PEER_WAIT = np.array(Parts(comm=-1, peer_wait=1))
 
 
 class Tally(Struct, gc=False):
-    """`phases_us` and the first four figures cover all of a rank's time. The rest leave out disturbed steps."""
+    """`phases_us` and the first five figures cover all of a rank's time. The rest leave out disturbed steps."""
 
     phases_us: list[int]
     steady_phases_us: list[int]
@@ -50,6 +51,7 @@ class Tally(Struct, gc=False):
     caused_us: int  # other ranks' avoidable waiting, charged to this one
     steps: int
     batches: int
+    calls: int  # of collectives, sends and receives
     steady_peer_us: int
     bubble_us: int  # waiting that a pipeline with even work would have too
     replayed_us: int  # what the steady time comes to in the replay of the run as it was
@@ -90,9 +92,9 @@ def tally_of(counters: list[int], loaders: dict[int, LoaderTally]) -> Tally:
 
 def tallied(us: Sequence[int]) -> list[int]:
     """A span's durations by the phases that totals have, where the optimizer's includes the GPU's other work."""
-    whole = [*us, *[0] * (GPU_WORK + 1 - len(us))]
-    whole[OPTIMIZER] += whole[GPU_WORK]
-    return whole[:GPU_WORK]
+    if len(us) <= GPU_WORK:
+        return [*us, *_NO_TIME[len(us) :]]
+    return [*us[:OPTIMIZER], us[OPTIMIZER] + us[GPU_WORK], *us[OPTIMIZER + 1 : GPU_WORK]]
 
 
 def parts_of(phases_us: Ints, peer_us: Ints) -> Ints:

@@ -21,6 +21,7 @@ def update_waits(state: State, groups: Groups) -> None:
         return
     furthest = dict(sorted(sync[:2] for rank in state.ranks.values() for sync in rank.flight))
     behind: dict[tuple[int, int], list[RankState]] = {}
+    told: set[tuple[int, int]] = set()
 
     def absent_from(sync: Sync) -> list[RankState]:
         if sync[:2] not in behind:
@@ -58,7 +59,10 @@ def update_waits(state: State, groups: Groups) -> None:
             began_us = rank.at_us - now.for_us
             absent = absent_from(sync)
             if len(absent) <= _FEW or now.for_us > _LASTING_US:
-                rank.waits_for = [each.facts.rank for each in absent if each.at_us >= began_us]
+                # The first waiter stands for all. With a list for each, the state would grow quadratically.
+                listed = absent[:_FEW] if sync[:2] in told else absent
+                rank.waits_for = [each.facts.rank for each in listed if each.at_us >= began_us]
+                told.add(sync[:2])
 
 
 def _is_unanswered(state: State, rank: RankState, sync: Sync) -> bool:
@@ -106,9 +110,15 @@ def chain_ends(waits_for: Callable[[int], list[int]], start: Iterable[int]) -> l
 
 def chain_ends_by_rank(state: State) -> dict[int, list[int]]:
     """The ranks that each one waits for in the end, or directly where the waits go round in a circle."""
-    by_start = {tuple(rank.waits_for): rank.waits_for for rank in state.ranks.values()}
-    ends = {key: chain_ends(lambda each: state.ranks[each].waits_for, key) or own for key, own in by_start.items()}
-    return {number: ends[tuple(rank.waits_for)] for number, rank in state.ranks.items()}
+    found: dict[int, list[int]] = {}
+    known: dict[object, list[int]] = {}
+    for number, rank in state.ranks.items():
+        own = rank.waits_for
+        key = rank.waiting[:2] if rank.waiting and len(own) >= _FEW else tuple(own)
+        if key not in known:
+            known[key] = chain_ends(lambda each: state.ranks[each].waits_for, own) or own
+        found[number] = known[key]
+    return found
 
 
 def owing_worker(rank: RankState) -> WorkerRow | None:

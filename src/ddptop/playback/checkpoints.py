@@ -9,7 +9,7 @@ import msgspec
 
 from ..model.totals import Incident
 from ..recording.attempts import Members
-from ..recording.codec import pack, unpack
+from ..recording.codec import MAX_SUMMARY_BYTES, pack, unpack
 from ..recording.layout import ALL_NODES
 from ..recording.reader import Recording
 from ..recording.writer import Writer
@@ -36,7 +36,7 @@ class _Saved(msgspec.Struct):
 
 
 def _read(packed: bytes) -> Checkpoint:
-    saved = unpack(packed, _Saved)
+    saved = unpack(packed, _Saved, MAX_SUMMARY_BYTES)
     return Checkpoint(decode_state(saved.state), saved.offsets_us, saved.taken_us, saved.partial)
 
 
@@ -59,7 +59,7 @@ class Checkpoints:
         start = self._summaries.start_for(at_us, thinned_us, _read, lambda each: each.state) if self._saved[0] else None
         if start and (kept is None or kept.at_us < start[0]) and start[1].offsets_us.keys() == self._members.keys():
             return Merge(start[1], self._summaries.incidents(start[0]) if with_incidents else ())
-        return kept and Merge(unpack(kept.packed, Checkpoint), kept.incidents)
+        return kept and Merge(_read(kept.packed), kept.incidents)
 
     def incident_times(self) -> list[IncidentTime]:
         return self._summaries.incident_times() if self._saved[0] else []

@@ -13,7 +13,7 @@ from ..model.model import Model
 from ..model.state import State
 from ..model.totals import Incident
 from ..recording.attempts import Members
-from ..recording.codec import pack, unpack
+from ..recording.codec import MAX_SUMMARY_BYTES, pack, unpack
 from ..recording.reader import Recording
 from ..wire.samples import Tick
 from .archive import Archive, Feed, IncidentTime
@@ -73,7 +73,7 @@ class Merged(Archive):
     def merge_before(self, at_us: int, with_incidents: bool = True) -> Merge:
         merge = self.checkpoints.before(at_us, self._thinned_us, with_incidents)
         if self._late_start is not None and not (merge and merge.partial):
-            return Merge(unpack(self._late_start[0], Checkpoint), self._late_start[1])
+            return Merge(unpack(self._late_start[0], Checkpoint, MAX_SUMMARY_BYTES), self._late_start[1])
         return merge or Merge(Checkpoint(State(attempt=self._attempt), self._offsets_us, {}))
 
     def whole_from_us(self) -> int:

@@ -12,7 +12,7 @@ from ..model.incidents import KEPT
 from ..model.state import CACHE_VERSION, State, from_totals
 from ..model.totals import Incident, Totals
 from ..recording import format_1
-from ..recording.codec import Damaged, decode, encode, unpack
+from ..recording.codec import MAX_SUMMARY_BYTES, Damaged, decode, encode, unpack
 from ..recording.reader import Recording
 from ..wire.debug import dropped
 from .archive import IncidentTime
@@ -27,7 +27,7 @@ class _Versioned(msgspec.Struct):
 
 
 def unpack_state(packed: bytes) -> State:
-    return decode_state(unpack(packed, msgspec.Raw))
+    return decode_state(unpack(packed, msgspec.Raw, MAX_SUMMARY_BYTES))
 
 
 def decode_state(data: msgspec.Raw) -> State:

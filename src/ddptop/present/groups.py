@@ -11,7 +11,6 @@ from ..findings import words
 from ..findings.diagnose import Diagnosis
 from ..model.mesh import GroupUse
 from ..model.snapshot import Snapshot
-from ..wire.ranges import from_ranges
 from . import glyphs, units
 from .chains import chains
 from .heading import shown_period
@@ -62,7 +61,7 @@ def _used(snapshot: Snapshot) -> list[GroupUse]:
 
 
 def _row(snapshot: Snapshot, label: str, uses: list[GroupUse]) -> Text:
-    members, parts = [from_ranges(use.group.ranks) for use in uses], snapshot.whole.parts
+    members, parts = [use.group.members for use in uses], snapshot.whole.parts
     total_us = sum(parts[number].total for number in set().union(*members) if number in parts)
     who = words.numbers(members[0]) if len(uses) == 1 else f"{len(uses):,} groups of {len(members[0]):,}"
     calls = sum(use.calls for use in uses)
@@ -81,7 +80,7 @@ def heat_map(snapshot: Snapshot, width: int) -> list[Text]:
     shares = {number: each.compute / each.total for number, each in parts.items() if each.total}
     usual = sorted(shares.values())[(len(shares) - 1) // 2] if shares else 0
     inner = sorted((use for use in _used(snapshot) if use.role in ("tensor", "expert")), key=lambda use: -use.nearness)
-    replicas = {number: use.group.key for use in inner for number in from_ranges(use.group.ranks)}
+    replicas = {number: use.group.key for use in inner for number in use.group.members}
     stages = snapshot.stages or [list(snapshot.ranks)]
     room, most, digits = max(8, width - 11), max(map(len, stages)), len(str(max(snapshot.ranks)))
 

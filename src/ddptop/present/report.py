@@ -11,10 +11,10 @@ from ..findings.diagnose import Diagnosis
 from ..findings.finding import Finding
 from ..model import incidents
 from ..model.mesh import GroupUse
+from ..model.overhead import overhead
 from ..model.snapshot import Loader, Rank, Snapshot
 from ..model.totals import GpuState, LoaderTally
 from ..wire import codes
-from ..wire.ranges import from_ranges
 from ..wire.samples import Frame, Usage, WorkerRow
 from .figures import kernel_figures, slowdown_reasons
 from .notices import notices_of
@@ -41,6 +41,7 @@ def report(diagnosis: Diagnosis, notices: Sequence[str] = ()) -> Json:
             "command": snapshot.job.command,
             "started_at": _seconds(snapshot.first_us or None),
             "updated_at": _seconds(snapshot.at_us or None),
+            "overhead": None if (share := overhead(snapshot)) is None else round(share, 5),
             "replay_error": None if (error := snapshot.whole.replay_error) is None else round(error, 4),
         },
         "ranks": [_rank(snapshot, rank) for rank in snapshot.ranks.values()],
@@ -98,7 +99,7 @@ def _group(use: GroupUse) -> Json:
     return {
         "name": use.group.name,
         "description": use.group.description or None,
-        "ranks": from_ranges(use.group.ranks),
+        "ranks": use.group.members,
         "role": use.role,
         "calls": use.calls,
         "bytes": use.bytes,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+import sys
 import weakref
 from threading import get_ident
 from typing import Any
@@ -26,7 +27,10 @@ Launch = tuple[int, Any, groups.Group, int]  # the phase to go back to, the grou
 
 _RENDEZVOUS, _SEND, _RECV, _WAIT = map(OPS.index, ("rendezvous", "send", "recv", "wait"))
 _launched: weakref.WeakKeyDictionary[Any, list[SyncFields]] = weakref.WeakKeyDictionary()  # by work
+_MESSAGES = (_SEND, _RECV)
+_WORK = getattr(torch.distributed, "Work", None)
 _unwaited = [NO_SYNC]
+_blocking = [0, HOST]  # the work that is about to be waited for, and the phase to go back to
 _batched: list[list[SyncFields]] = []  # the calls of each batch that is being put together
 _miscounted: weakref.WeakSet[Any] = weakref.WeakSet()  # groups with messages that were not counted
 
@@ -49,7 +53,9 @@ def install() -> None:
 
 def can_block() -> bool:
     phase = rank.phase
-    return (phase == HOST or phase in COMPUTE_PHASES) and rank.is_training_thread() and rank.open()
+    if phase != HOST and phase not in COMPUTE_PHASES:
+        return False
+    return (get_ident() == rank.thread or rank.is_training_thread()) and (rank.ring is not None or rank.open())
 
 
 def enter(sync: SyncFields) -> int:
@@ -69,7 +75,7 @@ def leave(phase: int, result: object) -> None:
 
 def begin_launch(op: int, process_group: Any, tensors: Any, peer: int = -1, tag: int = 0) -> Launch | None:
     """A send's or a receive's `peer` is its rank within the group."""
-    is_message = op in (_SEND, _RECV)
+    is_message = op in _MESSAGES
     if not can_block():
         if is_message:
             _miscounted.add(process_group)
@@ -77,7 +83,7 @@ def begin_launch(op: int, process_group: Any, tensors: Any, peer: int = -1, tag:
     group = groups.known(process_group)
     seq = group.seq(process_group)
     with private.unobserved():
-        nbytes = _nbytes(tensors)
+        nbytes = _nbytes(tensors[0] if type(tensors) is list and len(tensors) == 1 else tensors)
     if not is_message:
         sync = (group.key, seq + 1, op, nbytes, 0)
     elif 0 <= peer < len(group.members):
@@ -98,7 +104,7 @@ def count_launch(launch: Launch) -> None:
     """Keep the group's numbers in step with torch's, once the call has returned."""
     _, process_group, group, seq = launch
     op, advanced = rank.sync[2], group.seq(process_group) - seq
-    if op in (_SEND, _RECV):
+    if op in _MESSAGES:
         group.skew += advanced
     elif advanced:
         group.timed += advanced
@@ -118,27 +124,30 @@ def begin_wait(syncs: list[SyncFields]) -> int | None:
 
 
 def _enter_launch(op: int, args: Args, kwargs: dict[str, Any]) -> tuple[Launch, bool] | None:
-    launch = begin_launch(op, args[0], args[1:2], *args[2:4] if op in (_SEND, _RECV) and len(args) > 3 else ())
-    return launch and (launch, getattr(kwargs.get("opts", args[-1]), "asyncOp", True))
+    if op in _MESSAGES and len(args) > 3:
+        launch = begin_launch(op, args[0], args[1], args[2], args[3])
+        return launch and (launch, False)
+    launch = begin_launch(op, args[0], args[1] if len(args) > 1 else ())
+    return launch and (launch, private.waits_at_once(sys._getframe(2), kwargs.get("opts", args[-1])))
 
 
 def _leave_launch(token: tuple[Launch, bool], work: Any) -> None:
-    launch, is_async = token
-    phase = launch[0]
+    launch, waits_at_once = token
+    phase, is_work = launch[0], work is not None and work is not RAISED
     count_launch(launch)
-    if work is not None and work is not RAISED:
+    if waits_at_once and type(work) is _WORK and not _batched and rank.clock is None:
+        _blocking[:] = id(work), phase  # the rank stays blocked until that wait has ended
+        return
+    if is_work:
         _launched[work] = [rank.sync]
     if _batched and work is not RAISED:  # nothing is launched until the batch ends
         _batched[-1].append(rank.sync)
         rank.switch(phase)
-    elif work is RAISED or (work is None and not side_streams.defer(rank.sync)):
-        leave(phase, work)  # NCCL ran it on the current stream, and there will be no wait()
-    else:
+    elif is_work or (work is None and side_streams.defer(rank.sync)):
         _unwaited[0] = rank.sync
-        if is_async or work is None:
-            rank.end_span(phase, LAUNCH)
-        else:
-            rank.switch(phase)
+        rank.end_span(phase, LAUNCH)
+    else:  # NCCL ran it on the current stream, and there will be no wait()
+        leave(phase, work)
 
 
 def _begin_batch(token: bool, result: object) -> None:
@@ -149,7 +158,7 @@ def _begin_batch(token: bool, result: object) -> None:
 def _end_batch(calls: list[SyncFields], work: Any) -> None:
     """A batch has one `Work`. Its messages each have a peer, but its collectives become one."""
     if calls and work is not None and work is not RAISED:
-        messages = sorted((each for each in calls if each[2] in (_SEND, _RECV)), key=lambda each: each[2])
+        messages = sorted((each for each in calls if each[2] in _MESSAGES), key=lambda each: each[2])
         syncs = _launched[work] = messages or [(*calls[-1][:3], sum(each[3] for each in calls), 0)]
         for sync in syncs:
             rank.set_sync(sync)
@@ -157,6 +166,9 @@ def _end_batch(calls: list[SyncFields], work: Any) -> None:
 
 
 def _enter_wait(args: Args, kwargs: object) -> int | None:
+    if id(args[0]) == _blocking[0]:
+        _blocking[0] = 0
+        return _blocking[1]
     return begin_wait(_launched.pop(args[0], [(0, 0, _WAIT, 0, 0)])) if can_block() else None
 
 
@@ -178,11 +190,10 @@ def _leave_rendezvous(phase: int, result: object) -> None:
 
 
 def _nbytes(tensors: Any) -> int:
-    if isinstance(tensors, (list, tuple)):
+    if type(tensors) is list or type(tensors) is tuple:
         return sum(map(_nbytes, tensors))
-    if isinstance(tensors, torch.Tensor) and not tensors.is_sparse:
-        return int(tensors.numel() * tensors.element_size())
-    return 0
+    nbytes: int = tensors.nbytes if isinstance(tensors, torch.Tensor) and tensors.layout is torch.strided else 0
+    return nbytes
 
 
 def is_in_flight(sync: SyncFields) -> bool:

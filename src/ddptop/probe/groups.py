@@ -11,7 +11,7 @@ import torch
 
 from ..wire.codes import TAG_SHIFT
 from ..wire.debug import ignoring
-from ..wire.ranges import to_ranges
+from ..wire.ranges import to_strided
 from . import devices, guard, private, stream_watch
 from .cuda_clock import Capture
 from .rank import rank
@@ -66,11 +66,12 @@ class Group:
     def _register(self, suffix: str) -> int:
         if not self.members:
             return 0
-        ranges = to_ranges(self.members)
-        identity = f"{self.name}{suffix}{ranges}"
+        ranges, stride = to_strided(self.members)
+        identity = f"{self.name}{suffix}{ranges}{stride}"
         _generations[identity] += 1  # names are used again after destroy_process_group()
         key = zlib.crc32(f"{identity}{_generations[identity]}".encode()) or 1
         facts = {"name": self.name, "ranks": ranges, "backend": self.backend, "timeout_s": self._timeout_s}
+        facts["stride"] = stride
         facts["description"] = "" if self._description in ("undefined", "default_pg") else self._description
         alive = {each for group in _groups.values() for each in (group.key, group._side_key)}
         recent = len(rank.facts["groups"]) - _DESTROYED_KEPT

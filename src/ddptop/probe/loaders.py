@@ -26,7 +26,6 @@ from .responder import frames_of
 Args = tuple[Any, ...]
 
 _FEATURE = "timing the DataLoader"
-_MAX_LOADERS = 128
 _PASSES_KEPT = 3
 _OTHERS = object()
 _KILLED = re.compile(r"\(pid (\d+)\) is killed by signal: ([^.]+)")
@@ -50,7 +49,8 @@ class _Entry:
     def __init__(self, number: int, key: object, facts: dict[str, Any]) -> None:
         self.id = number
         self.key = key
-        self.facts = {"id": number, **facts, "passes": [], "epochs": 0}
+        self.facts = {"id": number, **facts, "passes": []}
+        self.epochs = 0
         self.origin: weakref.ref[_Origin] | None = None
         self.iterator: weakref.ref[Any] | None = None
         self.announced: Callable[[], Any] = lambda: None  # gives the iterator whose workers the collector knows of
@@ -113,13 +113,13 @@ def _entry_of(iterator: Any) -> _Entry:
     if origin is None:
         origin = iterator._ddptop_origin = _Origin(None, [])
     entry: _Entry | None = origin.entry
-    if entry is None or entry not in _entries:
+    if entry is None or _entries[entry.id : entry.id + 1] != [entry]:
         facts = {**private.describe_iterator(iterator), **origin.settings}
         key: object = (origin.stack, facts)
         same = [entry for entry in _entries if entry.key == key]
         entry = next((entry for entry in same if not entry.origin or entry.origin() is None), None)
-        if entry is None and len(_entries) >= _MAX_LOADERS:
-            note(f"the loaders after the first {_MAX_LOADERS} are counted as one, with no line")
+        if entry is None and len(_entries) >= ring.MAX_LOADERS:
+            note(f"the loaders after the first {ring.MAX_LOADERS} are counted as one, with no line")
             key, facts, origin.stack = _OTHERS, {"dataset": "other loaders", "num_workers": None}, []
             entry = same[-1] if same else next((entry for entry in _entries if entry.key is _OTHERS), None)
         if entry is None:
@@ -177,7 +177,8 @@ def _enter_next(args: Args, kwargs: object) -> tuple[int, _Entry, int] | None:
             _begin_pass(entry, iterator)
         if not position or entry.announced() is not iterator:  # a resumed iterator begins in the middle
             entry.announced = weakref.ref(iterator)
-            _post_queues()
+            if entry.has_workers:
+                _post_queues()
         rank.leave_out()
     if entry.has_workers:
         rank.set_source(entry.id, private.owing_worker(iterator.__dict__))
@@ -191,7 +192,7 @@ def _leave_next(token: tuple[int, _Entry, int], batch: object) -> None:
         if sys.exc_info()[0] is StopIteration:
             rank.phase = EPOCH_START  # it shut its workers down
             _wait_for_workers(entry.id)
-            entry.facts["last_length"] = position
+            _count_pass(entry, position)
         else:
             for pid, number in private.signalled_workers(entry.iterator and entry.iterator()):
                 _note_killed(pid, signal.strsignal(number) or str(number))
@@ -210,8 +211,8 @@ def _leave_next(token: tuple[int, _Entry, int], batch: object) -> None:
 
 
 def _begin_pass(entry: _Entry, iterator: Any) -> None:
-    entry.facts["epochs"] += 1
-    entry.facts["last_length"] = None
+    entry.epochs += 1
+    _count_pass(entry, -1)
     entry.current = None
     if len(entry.facts["passes"]) < _PASSES_KEPT and entry.key is not _OTHERS:
         sampler, standard = private.sampler_of(iterator), torch.utils.data.DistributedSampler
@@ -222,21 +223,27 @@ def _begin_pass(entry: _Entry, iterator: Any) -> None:
             "sampler_epoch": int(sampler.seed + sampler.epoch) if shuffles else None,
         }
         entry.backwards_before = rank.backwards
-    rank.publish()
+
+
+def _count_pass(entry: _Entry, length: int) -> None:
+    if rank.ring is not None:
+        rank.ring.count_pass(entry.id, entry.epochs, length)
 
 
 def _end_fingerprints(entry: _Entry) -> None:
     if entry.current is not None:
         entry.facts["passes"].append({**entry.current, "trained": rank.backwards > entry.backwards_before})
         entry.current = None
-    rank.publish()
+        rank.publish()
 
 
 def _post_queues() -> None:
     loaders = {}
     for entry in list(_entries):
         # Taking only its dict, this thread never holds the last reference to an iterator.
-        state = getattr(entry.iterator and entry.iterator(), "__dict__", {})
+        state = getattr(entry.iterator and entry.iterator(), "__dict__", None)
+        if state is None:
+            continue
         try:
             workers = private.worker_queues(state)
         except (OSError, IndexError):  # it is shutting down or starting up

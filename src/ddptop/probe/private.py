@@ -108,6 +108,14 @@ def functional_targets(name: str) -> list[Target]:
     return [Target("torch", f"ops.{space}.{name}{overload}._op") for space in spaces for overload in ("", ".default")]
 
 
+def waits_at_once(caller: FrameType, options: object) -> bool:
+    """Whether torch's own function made this launch, and will call `wait` next. It says so from 2.8 on."""
+    return (
+        not getattr(options, "asyncOp", True)
+        and caller.f_globals.get("__name__") == "torch.distributed.distributed_c10d"
+    )
+
+
 def group_named(name: Any) -> Any:
     return torch._C._distributed_c10d._resolve_process_group(name) if isinstance(name, str) else name
 

@@ -21,23 +21,24 @@ else:
 T = TypeVar("T")
 
 MAX_UNPACKED_BYTES = 16 << 20
+MAX_SUMMARY_BYTES = 256 << 20  # one of 8,192 ranks expands to about 100 MB
 _XZ_MAGIC = b"\xfd7zXZ\0"
 _XZ_WINDOW_BYTES = 1 << 18  # holds 30 ticks of 8 ranks, and keeps the compressor to about 4 MB
 _SURROGATES = re.compile("[\ud800-\udfff]")
 
 
 class Damaged(Exception):
-    """The bytes are not what `pack` makes of the type asked for, or they pass `MAX_UNPACKED_BYTES`."""
+    """The bytes are not what `pack` makes of the type asked for, or they pass its limit."""
 
 
 class _TooLarge(Damaged):
     pass
 
 
-def is_too_large(data: bytes) -> bool:
+def is_too_large(data: bytes, limit: int = MAX_UNPACKED_BYTES) -> bool:
     """For a reader, whose limit is on what the bytes expand to, as well as on their own size."""
     try:
-        _expand(data)
+        _expand(data, limit)
     except Damaged as error:
         return isinstance(error, _TooLarge) or len(data) > MAX_UNPACKED_BYTES
     return len(data) > MAX_UNPACKED_BYTES
@@ -47,12 +48,12 @@ def pack(value: object) -> bytes:
     return compress(encode(value))
 
 
-def unpack(data: bytes, kind: type[T]) -> T:
-    return decode(_expand(data), kind)
+def unpack(data: bytes, kind: type[T], limit: int = MAX_UNPACKED_BYTES) -> T:
+    return decode(_expand(data, limit), kind)
 
 
-def _expand(data: bytes) -> bytes:
-    return _expand_xz(data) if data.startswith(_XZ_MAGIC) else _expand_zlib(data)
+def _expand(data: bytes, limit: int) -> bytes:
+    return (_expand_xz if data.startswith(_XZ_MAGIC) else _expand_zlib)(data, limit)
 
 
 def encode(value: object) -> bytes:
@@ -85,15 +86,15 @@ def compress_hard(data: bytes) -> bytes:
     return lzma.compress(data, check=lzma.CHECK_CRC32, filters=[options])
 
 
-def _expand_zlib(data: bytes) -> bytes:
+def _expand_zlib(data: bytes, limit: int) -> bytes:
     stream = zlib.decompressobj()
     try:
-        return _whole(stream.decompress(data, MAX_UNPACKED_BYTES + 1), stream.eof)
+        return _whole(stream.decompress(data, limit + 1), stream.eof, limit)
     except zlib.error as error:
         raise Damaged(str(error)) from error
 
 
-def _expand_xz(data: bytes) -> bytes:
+def _expand_xz(data: bytes, limit: int) -> bytes:
     if not HAS_XZ:
         raise UserError(
             "this recording is compressed with xz, and this Python was built without its lzma module. "
@@ -101,14 +102,14 @@ def _expand_xz(data: bytes) -> bytes:
         )
     stream = lzma.LZMADecompressor(lzma.FORMAT_XZ, memlimit=MAX_UNPACKED_BYTES)
     try:
-        return _whole(stream.decompress(data, MAX_UNPACKED_BYTES + 1), stream.eof)
+        return _whole(stream.decompress(data, limit + 1), stream.eof, limit)
     except lzma.LZMAError as error:
         raise Damaged(str(error)) from error
 
 
-def _whole(data: bytes, ended: bool) -> bytes:
-    if len(data) > MAX_UNPACKED_BYTES:
-        raise _TooLarge(f"expands to more than {MAX_UNPACKED_BYTES >> 20} MiB")
+def _whole(data: bytes, ended: bool, limit: int) -> bytes:
+    if len(data) > limit:
+        raise _TooLarge(f"expands to more than {limit >> 20} MiB")
     if not ended:
         raise Damaged("cut short")
     return data

@@ -11,7 +11,7 @@ from pathlib import Path
 from ..wire.samples import Tick
 from ..wire.text import printable
 from . import segment
-from .codec import MAX_UNPACKED_BYTES, compress, encode, is_too_large
+from .codec import MAX_SUMMARY_BYTES, MAX_UNPACKED_BYTES, compress, encode, is_too_large
 from .store import Entry, Store
 
 MAX_QUEUED_BYTES = 8 << 20  # about 90 minutes of 8 ranks
@@ -60,7 +60,7 @@ class Writer:
         for kind, payload in ((segment.INCIDENTS, incidents), (segment.STATE, state)):
             if not payload:
                 continue
-            if not is_too_large(payload):
+            if not is_too_large(payload, MAX_SUMMARY_BYTES if kind == segment.STATE else MAX_UNPACKED_BYTES):
                 self._enqueue(Entry(attempt, segment.Chunk(kind, at_us, at_us, payload)))
             else:
                 self._lose(kind, "a summary was too large to store")

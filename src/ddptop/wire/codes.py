@@ -36,12 +36,15 @@ UNMATCHED_OPS = frozenset({"rendezvous", "send", "recv", "wait"})
 MESSAGE_OPS = frozenset({"send", "recv"})
 TAG_SHIFT = 40  # a message's number has its count below this bit, and its tag above
 
+PAUSE_FLOOR_US = 3000  # shorter gaps on the host are any loop's overhead, or the scheduler's
+
 # Span flags.
 PROFILED = 1  # slowed by a torch.profiler window of ours
 MERGED = 2  # stands for several spans, as the ring overflowed
 UNFINISHED = 4  # the process ended while its GPU was at work on something that no event has named
 LAUNCH = 8  # its sync is only begun here, and a later span may wait for it
 JOINED = 16  # its sync is waited for together with the next span's, which has the time
+FOLDED = 32  # stands for the work around many collectives, in which the host made no pause
 DISTURBED = PROFILED | MERGED | UNFINISHED
 
 # What a DataLoader worker is doing.

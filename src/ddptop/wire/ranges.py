@@ -15,5 +15,8 @@ def to_ranges(numbers: Iterable[int]) -> list[tuple[int, int]]:
     return ranges
 
 
-def from_ranges(ranges: Iterable[tuple[int, int]]) -> list[int]:
-    return [number for first, last in ranges for number in range(first, last + 1)]
+def to_strided(numbers: Iterable[int]) -> tuple[list[tuple[int, int]], int]:
+    """Ranges and a stride. A mesh's outer groups are one range this way, and otherwise one for each member."""
+    ordered = sorted(set(numbers))
+    strides = {later - earlier for earlier, later in zip(ordered, ordered[1:])}  # noqa: B905, RUF007 - for Python 3.9
+    return ([(ordered[0], ordered[-1])], strides.pop()) if len(strides) == 1 else (to_ranges(ordered), 1)

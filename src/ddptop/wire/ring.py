@@ -44,7 +44,10 @@ class Layout(NamedTuple):
         return self.ring_at + self.capacity * self.record.size
 
 
-REPLY, FACTS, QUEUES, DEVICE = range(4)  # boards; a worker has the first alone
+REPLY, FACTS, QUEUES, DEVICE, PASSES = range(5)  # boards; a worker has the first alone
+MAX_LOADERS = 128
+# PASSES holds no JSON, but for each loader the passes begun, and the length of the last one if it ran out, or -1.
+_PASS = struct.Struct("=qq")
 
 # A rank changes its slot ten times a step, so it sets the stamps once and then stores single fields, in an
 # order that at worst leaves the phase just ended out of one reading.
@@ -58,8 +61,8 @@ RANK = Layout(
     ".rank",
     struct.Struct(f"={LAST_STAMP + 1}q"),
     struct.Struct(f"={LAST_STAMP - STEPS}q"),
-    capacity=4096,
-    boards=(65536, 262144, 65536, 8192),
+    capacity=8192,
+    boards=(65536, 262144, 65536, 8192, _PASS.size * (MAX_LOADERS + 1)),
 )
 WORKER = Layout(
     ".worker",
@@ -120,6 +123,9 @@ class RingWriter:
         at = _BOARDS_AT + sum(self.layout.boards[:board])
         self.map[at : at + len(data)] = data
         return True
+
+    def count_pass(self, loader: int, epochs: int, length: int) -> None:
+        _PASS.pack_into(self.map, self._ring_at - self.layout.boards[PASSES] + loader * _PASS.size, epochs, length)
 
 
 class RingReader:
@@ -186,6 +192,10 @@ class RingReader:
             return json.loads(text)
         except ValueError as error:
             raise DamagedRing(str(error)) from error
+
+    def passes(self, loaders: int) -> list[tuple[int, int]]:
+        size = min(loaders * _PASS.size, self.layout.boards[PASSES])
+        return list(_PASS.iter_unpack(self._read(self.layout.ring_at - self.layout.boards[PASSES], size)))
 
     def _read(self, at: int, size: int) -> bytes:
         data = os.pread(self._fd, size, at) if size else b""

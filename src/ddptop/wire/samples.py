@@ -47,6 +47,8 @@ class Span(NamedTuple):
     worker: int = -1  # the worker that owed the batch
     items: int = 0  # elements in the batch's first tensor
     flags: int = 0
+    calls: int = 1  # collectives of that group that are folded into it; `sync` is the last, with the bytes of all
+    stays_us: tuple[int, ...] = ()  # the time blocked in each, or in place of those the sum of their transfers
 
 
 class Now(NamedTuple):
@@ -123,6 +125,7 @@ class RankTick:
     loaders: list[LoaderTick] = field(default_factory=list)
     allocator_mb: list[tuple[int, int]] = field(default_factory=list)  # allocated and reserved, per GPU
     stream: StreamView | None = None
+    entered: list[Sync] = field(default_factory=list)  # the latest collectives of groups whose spans are held back
 
 
 @dataclass
@@ -158,6 +161,11 @@ class Group:
     backend: str = ""
     timeout_s: float | None = None
     description: str = ""  # as the job gave it, such as mesh_tp
+    stride: int = 1  # within each range
+
+    @property
+    def members(self) -> list[int]:
+        return [number for first, last in self.ranks for number in range(first, last + 1, max(1, self.stride))]
 
 
 @dataclass

@@ -1,0 +1,53 @@
+"""What the probe adds to a collective and to a new DataLoader iterator, and whether `job.overhead` knows it.
+
+    python benchmarks/hooks.py [KIND...]
+
+`fsdp2` needs the CUDA environment and the stand-in GPU. `make bench` runs it that way.
+"""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from statistics import median
+
+from figures import verdict
+from jobs import DDPTOP, read_report
+
+JOB = str(Path(__file__).with_name("hooks_job.py"))
+LAUNCHES = 5
+
+
+def launch(kind: str, probed: bool) -> tuple[float, float | None]:
+    """The median call in microseconds, and the overhead that the report gives."""
+    with tempfile.TemporaryDirectory() as folder:
+        result, recording = Path(folder, "result.json"), Path(folder, "recording")
+        under = [*DDPTOP, "run", "--no-tui", "--out", str(recording), "--"] * probed
+        environment = {**os.environ, "OMP_NUM_THREADS": "1", "DDPTOP_RUNTIME_DIR": f"{folder}/runtime"}
+        subprocess.run(
+            [*under, sys.executable, JOB, kind, str(result)], env=environment, capture_output=True, check=True
+        )
+        return json.loads(result.read_text())["median_us"], read_report(recording)["job"][
+            "overhead"
+        ] if probed else None
+
+
+def measure(kind: str) -> bool:
+    """The machine's speed drifts, so each launch is set against the bare one just before it."""
+    pairs = [(launch(kind, False)[0], *launch(kind, True)) for _ in range(LAUNCHES)]
+    bare_us, added_us = median(each[0] for each in pairs), median(probed - bare for bare, probed, _ in pairs)
+    ratio, reported = median(probed / bare for bare, probed, _ in pairs), median(each[2] or 0 for each in pairs)
+    print(f"\n{kind}: {bare_us:,.0f} µs bare, {added_us:+,.1f} µs, by launch {[round(p - b) for b, p, _ in pairs]}")
+    print(f"ddptop's share of the time: {1 - 1 / ratio:.1%} measured, {reported:.1%} in the report")
+    if kind == "all_reduce":
+        return verdict("Beside the bare call", ratio, 1.3, "times")
+    if kind.startswith("loaders"):
+        return verdict("Added to an iterator and its two batches", added_us / 1000, 0.3, "ms")
+    return verdict("Added to the host's step", 100 * (ratio - 1), 2, "%")
+
+
+if __name__ == "__main__":
+    met = [measure(kind) for kind in sys.argv[1:] or ["all_reduce", "dtensor", "loaders-24", "loaders-128"]]
+    sys.exit(0 if all(met) else 1)

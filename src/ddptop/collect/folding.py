@@ -1,0 +1,117 @@
+"""Folds the hundreds of collectives in a step of a model-parallel job into one span for each group.
+
+Each rank does that alone, by rules that give the same cuts on all ranks. A folded span keeps the length of each
+stay, from which the transfers are found. For a group that lies within the node, that is done here too.
+"""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from itertools import zip_longest
+
+from ..wire import codes
+from ..wire.samples import Group, RankTick, Span, Sync
+
+_DENSE = 16  # a group is folded once it has had so many collectives between two cuts
+_CUT_EVERY = 1024  # of a group's sequence numbers, in loops that have no other cut
+_FOLDED_OPS = frozenset({"all_reduce", "all_gather", "reduce_scatter", "all_to_all"})
+
+
+class _Run:
+    """One group's collectives since the last cut."""
+
+    def __init__(self, sync: Sync) -> None:
+        self.sync = sync
+        self.stays_us: list[int] = []
+        self.nbytes = 0
+
+
+class Folder:
+    """For one rank. A step, a batch and any sync that is not folded are the cuts."""
+
+    def __init__(self) -> None:
+        self.entered: dict[int, Sync] = {}  # the latest of each group that is folded
+        self._dense: set[int] = set()
+        self._counts: Counter[int] = Counter()
+        self._runs: dict[int, _Run] = {}
+        self._own: list[tuple[int, ...]] = []  # the durations that are held back
+        self._flags = 0
+
+    def take(self, span: Span) -> list[Span]:
+        """The spans that this one completes."""
+        us, steps, batches, sync, loader, _, _, flags, _, _ = span
+        if sync is None or sync.op not in _FOLDED_OPS or steps or batches or loader >= 0 or flags & codes.MERGED:
+            return [*self.cut(), span]
+        if sync.group not in self._dense:
+            self._counts[sync.group] += not flags & codes.LAUNCH
+            if self._counts[sync.group] >= _DENSE:
+                self._dense.add(sync.group)
+            return [*self._flush(), span]
+        done = []
+        if us and (us[codes.HOST] > codes.PAUSE_FLOOR_US or any(us[codes.GC : codes.COMPILE + 1])):
+            # A pause stays a span of its own, in its place, but is no cut, as the other ranks have none.
+            done = [*self._own_span(), Span(_own_time(us), flags=flags & codes.DISTURBED)]
+            us = (0,) * codes.BLOCKED + us[codes.BLOCKED : codes.GC]
+        self._flags |= flags & codes.DISTURBED
+        if sync.seq > self.entered.setdefault(sync.group, sync).seq:
+            self.entered[sync.group] = sync
+        if flags & codes.LAUNCH:
+            self._own.append(us)
+            return done
+        self._own.append(_own_time(us))
+        run = self._runs.get(sync.group) or self._runs.setdefault(sync.group, _Run(sync))
+        run.sync = sync
+        run.nbytes += sync.nbytes
+        run.stays_us.append(us[codes.BLOCKED] if len(us) > codes.BLOCKED else 0)
+        return done if sync.seq % _CUT_EVERY else done + self._flush()
+
+    def cut(self) -> list[Span]:
+        self._counts.clear()
+        return self._flush()
+
+    def with_held_time(self, us: tuple[int, ...]) -> tuple[int, ...]:
+        blocked = (0,) * codes.BLOCKED + (sum(sum(run.stays_us) for run in self._runs.values()),)
+        return _added([us, blocked, *self._own]) if self._own or self._runs else us
+
+    def _own_span(self) -> list[Span]:
+        own, self._own = self._own, []
+        return [Span(_added(own), flags=self._flags | codes.FOLDED)] if own else []
+
+    def _flush(self) -> list[Span]:
+        """The busiest group comes first, as it is the one that a late rank holds up first."""
+        spans = self._own_span()
+        for run in sorted(self._runs.values(), key=lambda run: -len(run.stays_us)):
+            us, sync = (0,) * codes.BLOCKED + (sum(run.stays_us),), run.sync._replace(nbytes=run.nbytes)
+            flags, stays_us = self._flags | codes.FOLDED, tuple(run.stays_us)
+            if len(spans) == 1 and spans[0].sync is None and not any(spans[0].us[codes.BLOCKED : codes.GC]):
+                us = _added([spans.pop().us, us])
+            spans.append(Span(us, sync=sync, flags=flags, calls=len(stays_us), stays_us=stays_us))
+        self._runs, self._flags = {}, 0
+        return spans
+
+
+def settle_within_node(ranks: list[RankTick], groups: Iterable[Group]) -> None:
+    """Where all of a group's ranks have a folded span in this tick, leave in each only the sum of the transfers."""
+    found: defaultdict[tuple[int, int, int], list[tuple[list[Span], int]]] = defaultdict(list)
+    for rank in ranks:
+        for at, span in enumerate(rank.spans):
+            if span.sync and span.stays_us:
+                found[span.sync.group, span.sync.seq, span.calls].append((rank.spans, at))
+    wanted = {group for group, _, _ in found}
+    sizes = {
+        key: len(group.members) for key, group in {each.key: each for each in groups if each.key in wanted}.items()
+    }
+    for (group, _, _), places in found.items():
+        if len(places) == sizes.get(group):
+            transfers_us = (sum(map(min, zip(*[spans[at].stays_us for spans, at in places], strict=True))),)
+            for spans, at in places:
+                spans[at] = spans[at]._replace(stays_us=transfers_us)
+
+
+def _own_time(us: tuple[int, ...]) -> tuple[int, ...]:
+    return (*us[: codes.BLOCKED], 0, *us[codes.GC :]) if len(us) > codes.GC else us[: codes.BLOCKED]
+
+
+def _added(durations: list[tuple[int, ...]]) -> tuple[int, ...]:
+    return tuple(map(sum, zip_longest(*durations, fillvalue=0)))
