@@ -45,10 +45,10 @@ soak: .venv/ready
 	TEST_SOAK=1 $(BIN)/pytest -k 'test_injection or test_many_epochs'
 
 # Each runs whether or not the one before met its targets.
-bench: .venv/ready
-	status=0; for name in overhead collector hung_job many_ranks long_run; do \
+bench: .venv/ready .venv-cuda/ready
+	status=0; for name in overhead hooks collector hung_job many_ranks long_run; do \
 		$(BIN)/python benchmarks/$$name.py || status=1; \
-	done; exit $$status
+	done; PATH="$(CURDIR)/.venv-cuda/bin:$$PATH" tests/vgpu/vgpu -n 2 python benchmarks/hooks.py fsdp2 || status=1; exit $$status
 
 scorecard: .venv/ready
 	$(BIN)/python benchmarks/scorecard.py --repeat 3

@@ -1,21 +1,35 @@
-"""The collector beside a real, healthy job of 8 ranks with 8 workers each, and how soon commands answer."""
+"""The collector beside healthy jobs of 8 ranks, and how soon commands answer.
+
+python benchmarks/collector.py [workers] [dense] [flood]
+"""
 
 import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from statistics import median
+from typing import NamedTuple
 
 import psutil
 from figures import cpu_s, peak_mb, verdict
 from jobs import DDPTOP, RunningJob, read_report
 from terminal import Terminal
 
-JOB = str(Path(__file__).with_name("collector_job.py"))
-SETTLE_S = 20
-MEASURED_S = 60
+HERE = Path(__file__).parent
+SETTLE_S = 10
+MEASURED_S = 40
 TRIES = 7
+
+
+class Cost(NamedTuple):
+    job: RunningJob
+    core_pct: float
+    memory_mb: float
+    calls_per_s: float  # of all ranks
+    overflowed: bool
 
 
 def help_s() -> float:
@@ -29,11 +43,11 @@ def first_frame_s(pid: int) -> float:
         return terminal.seconds_until("ms/step")
 
 
-def main() -> int:
-    met = [verdict("ddptop --help", median(help_s() for _ in range(TRIES)), 0.15, "s")]
+@contextmanager
+def beside(script: str, argument: str = "") -> Iterator[Cost]:
     with tempfile.TemporaryDirectory() as folder:
-        recording = Path(folder, "recording")
-        with RunningJob("collector-benchmark", [sys.executable, JOB, folder], recording) as job:
+        recording, command = Path(folder, "recording"), [sys.executable, str(HERE / script), argument or folder]
+        with RunningJob("collector-benchmark", command, recording) as job:
             while "training" not in job.output:
                 if not job.running:
                     raise job.error("the job did not start")
@@ -41,22 +55,49 @@ def main() -> int:
             time.sleep(SETTLE_S)
             launcher = psutil.Process(job.pid)
             collector = next(each for each in launcher.children() if "collect" in each.cmdline())
-            before, steps = [cpu_s(collector), cpu_s(launcher)], read_report(recording)["ranks"][0]["steps"]
+            before = [cpu_s(collector), cpu_s(launcher)]
             time.sleep(MEASURED_S)
-            shares = [
+            own, its = (
                 100 * (cpu_s(each) - s) / MEASURED_S for each, s in zip((collector, launcher), before, strict=True)
-            ]
-            ranks = read_report(recording)["ranks"]
-            workers, rate = sum(len(rank["workers"]) for rank in ranks), (ranks[0]["steps"] - steps) / MEASURED_S
-            print(f"{len(ranks)} ranks, {workers} workers, {rate:.1f} steps a second")
-            met.append(verdict("Collector's time", shares[0], 2, "% of a core"))
-            met.append(verdict("Collector's peak memory", peak_mb(collector), 80, "MB"))
-            print(f"`ddptop run` itself: {shares[1]:.2f}% of a core, {peak_mb(launcher):.0f} MB")
-            met.append(
-                verdict("attach, to its first frame", median(first_frame_s(job.pid) for _ in range(TRIES)), 1, "s")
             )
-    return 0 if all(met) else 1
+            report = read_report(recording)
+            ranks, seconds = report["ranks"], report["ranks"][0]["seconds"]["total"]
+            members = {each["rank"] for each in ranks}
+            rate = sum(each["calls"] * len(members.intersection(each["ranks"])) for each in report["groups"]) / seconds
+            print(
+                f"\n{len(ranks)} ranks, {sum(len(rank['workers']) for rank in ranks)} workers, each rank with "
+                f"{ranks[0]['steps'] / seconds:.1f} steps and {rate / len(ranks):,.0f} collectives a second"
+            )
+            print(f"`ddptop run` itself: {its:.2f}% of a core, {peak_mb(launcher):.0f} MB")
+            yield Cost(job, own, peak_mb(collector), rate, any("overflow" in each for each in report["notices"]))
+
+
+def workers() -> list[bool]:
+    with beside("collector_job.py") as cost:
+        return [
+            verdict("Collector's time", cost.core_pct, 2, "% of a core"),
+            verdict("Collector's peak memory", cost.memory_mb, 80, "MB"),
+            verdict("attach, to its first frame", median(first_frame_s(cost.job.pid) for _ in range(TRIES)), 1, "s"),
+            verdict("ddptop --help", median(help_s() for _ in range(TRIES)), 0.15, "s"),
+        ]
+
+
+def dense() -> list[bool]:
+    with beside("dense_job.py", "1000") as cost:
+        return [
+            verdict("Collector's time", cost.core_pct, 15, "% of a core"),
+            verdict("For each rank's collective", 1e4 * cost.core_pct / cost.calls_per_s, 25, "µs"),
+            verdict("Collector's peak memory", cost.memory_mb, 100, "MB"),
+        ]
+
+
+def flood() -> list[bool]:
+    with beside("dense_job.py", "5000") as cost:
+        print(f"Collector: {cost.core_pct:.0f}% of a core, {cost.memory_mb:.0f} MB")
+        return [verdict("Rings that overflowed", cost.overflowed, 0, "")]
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    benchmarks = {each.__name__: each for each in (workers, dense, flood)}
+    met = [each for name in sys.argv[1:] or benchmarks for each in benchmarks[name]()]
+    sys.exit(0 if all(met) else 1)

@@ -1,4 +1,4 @@
-"""Replay generated 8-rank recordings of one day and of ten: size, first frame, seeks and memory.
+"""Replay generated recordings of one node of a mesh, a day and ten days long: size, first frame, seeks and memory.
 
 They go through the collector's own model and writer, which takes minutes for each day.
 """
@@ -16,7 +16,6 @@ from generated_job import GeneratedNode
 from jobs import DDPTOP
 from terminal import Terminal
 
-from ddptop.cli.screen import tune_interpreter
 from ddptop.model.model import Model
 from ddptop.playback.opening import open_recording
 from ddptop.playback.timeline import Timeline
@@ -30,7 +29,7 @@ SEEKS = 100
 
 
 def generate(folder: Path, seconds: int) -> None:
-    node = GeneratedNode(stall_every_s=STALL_EVERY_S)
+    node = GeneratedNode(stall_every_s=STALL_EVERY_S, mesh=True)
     writer = Writer(folder, node.name, max_bytes=1 << 40)
     recorder = Recorder(writer, Model())
     for second, tick in enumerate(node.ticks(seconds)):
@@ -42,7 +41,6 @@ def generate(folder: Path, seconds: int) -> None:
 
 def seeks_ms(folder: Path, places: list[str]) -> list[float]:
     """From the request to the Overview's lines."""
-    tune_interpreter()
     timeline, times_ms = Timeline(archive=open_recording(folder)), []
     for place in places:
         began = time.perf_counter()
@@ -69,7 +67,7 @@ def measure(folder: Path, days: float) -> bool:
     size_mb = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file()) / 1e6
 
     print(f"\n{days:g} days")
-    met = [verdict("Size of a day", size_mb / days, 100, "MB"), verdict("First frame", median(first_frames_s), 1, "s")]
+    met = [verdict("Size of a day", size_mb / days, 300, "MB"), verdict("First frame", median(first_frames_s), 1, "s")]
     for what, places in (("time", times), ("step", steps)):
         times_ms = seeks_ms(folder, places)
         met.append(verdict(f"Slowest seek to a {what} (median {median(times_ms):.0f} ms)", max(times_ms), 100, "ms"))

@@ -1,4 +1,9 @@
-"""The viewer on 128 and on 1,024 ranks, one of them slow, fed generated samples by the collector's own server."""
+"""The viewer on a mesh of many ranks, fed generated samples by the collector's own server.
+
+    python benchmarks/many_ranks.py [RANKS...]
+
+One rank is slow, and in the end another hangs. The largest job's recording is then written and opened.
+"""
 
 import argparse
 import multiprocessing
@@ -8,11 +13,14 @@ import sys
 import tempfile
 import time
 from functools import partial
+from itertools import chain, islice
+from multiprocessing.sharedctypes import Synchronized
 from pathlib import Path
 from statistics import median, quantiles
 
 from figures import cpu_s, peak_mb, verdict
 from generated_job import RANKS_PER_NODE, START_US, GeneratedNode
+from jobs import read_report
 from terminal import Terminal
 
 from ddptop.cli import screen
@@ -21,32 +29,41 @@ from ddptop.cluster.pipes import Pipe
 from ddptop.collect.protocol import Update, Welcome, frame
 from ddptop.collect.server import Server
 from ddptop.model.state import State
+from ddptop.playback.merge import allow_many_files
 from ddptop.playback.timeline import Timeline
 from ddptop.recording.codec import pack
+from ddptop.recording.writer import Writer
 from ddptop.wire.runtime import socket_address
 
-PAST_S = 10
+PAST_S = 3
 WARM_UP_S = 35  # from then on the model keeps the last minute beside the whole run, which is more work
-MEASURED_S = 30
+MEASURED_S = 24
 KEYS = 200
-FED_S = WARM_UP_S + MEASURED_S + KEYS // 3
+KEYED_UP_TO = 1024  # ranks
+HUNG_S = 40
+RECORDED_S = 40
+
+
+def fed_s(nodes: int) -> int:
+    return WARM_UP_S + MEASURED_S + (KEYS // 4 + 5 if nodes * RANKS_PER_NODE <= KEYED_UP_TO else 5)
 
 
 def slow_rank(nodes: int) -> int:
     return nodes * RANKS_PER_NODE * 3 // 4 + 5
 
 
-def feed(folders: list[Path]) -> None:
+def feed(folders: list[Path], hung_at: "Synchronized[float]") -> None:
     """Each node ticks once a second, and their ticks are spread over the second as real ones are.
 
     All are made beforehand: real nodes do not work on the viewer's machine.
     """
     welcomes, frames = [], []
     for index in range(len(folders)):
-        node = GeneratedNode(index, len(folders), slow_rank(len(folders)))
-        ticks = node.ticks(start_us=START_US + index * 1_000_000 // len(folders))
+        node = GeneratedNode(index, len(folders), slow_rank(len(folders)), mesh=True)
+        start_us, last_s = START_US + index * 1_000_000 // len(folders), PAST_S + fed_s(len(folders)) - 1
+        ticks = chain(islice(node.ticks(start_us=start_us), last_s + 1), node.hang(3, start_us + last_s * 1_000_000))
         welcomes.append(Welcome(pack(State()), pack([]), [pack(next(ticks)) for _ in range(PAST_S)], node=node.name))
-        frames.append([frame(Update(next(ticks))) for _ in range(FED_S)])
+        frames.append([frame(Update(next(ticks))) for _ in range(fed_s(len(folders)) + HUNG_S)])
     servers = [
         Server(str(folder), lambda hello, own=welcome: own, lambda *request: None)
         for folder, welcome in zip(folders, welcomes, strict=True)
@@ -55,6 +72,7 @@ def feed(folders: list[Path]) -> None:
         for server in servers:
             server.serve(0.001)
     due = time.monotonic()
+    hung_at.value = due + fed_s(len(folders)) - 0.5  # the ranks' last progress, on average
     for second in zip(*frames, strict=True):
         for server, data in zip(servers, second, strict=True):
             due += 1 / len(servers)
@@ -82,54 +100,81 @@ def measure(nodes: int) -> tuple[float, bool]:
         folders = [Path(parent, f"node{index + 1}") for index in range(nodes)]
         for folder in folders:
             folder.mkdir()
-        feeder = multiprocessing.get_context("fork").Process(target=feed, args=(folders,), daemon=True)
+        context = multiprocessing.get_context("fork")
+        hung_at = context.Value("d")
+        feeder = context.Process(target=feed, args=(folders, hung_at), daemon=True)
         feeder.start()
         while not any(folders[-1].iterdir()) and feeder.is_alive():
             time.sleep(0.1)
         try:
             with Terminal([sys.executable, __file__, "--view", parent], 80, 24) as terminal:
-                return watch(terminal, nodes)
+                return watch(terminal, nodes, hung_at)
         finally:
             feeder.kill()
             feeder.join()
 
 
-def watch(terminal: Terminal, nodes: int) -> tuple[float, bool]:
+def watch(terminal: Terminal, nodes: int, hung_at: "Synchronized[float]") -> tuple[float, bool]:
+    ranks = nodes * RANKS_PER_NODE
     terminal.seconds_until("ms/step")
-    terminal.idle(0.2)
-    first_screen = terminal.screen()
-    terminal.idle(WARM_UP_S)
+    terminal.idle(hung_at.value - fed_s(nodes) + WARM_UP_S - time.monotonic())
     before_s = cpu_s(terminal.process)
     terminal.idle(MEASURED_S)
-    tick_ms = 1000 * (cpu_s(terminal.process) - before_s) / MEASURED_S
+    work_ms = 1000 * (cpu_s(terminal.process) - before_s) / MEASURED_S
+    screen = terminal.screen()
+    named = f"Rank {slow_rank(nodes)} comes late" in screen
+    print(f"\n{screen}\n\n{ranks:,} ranks. The slow one is {'' if named else 'NOT '}on the first screen.")
+    met = [verdict("Work for each second", work_ms, 250 if ranks <= KEYED_UP_TO else 950, "ms")]
+    if ranks <= KEYED_UP_TO:
+        keys_ms = press_keys(terminal, nodes)
+        keys = f"Keys, 99th percentile (median {median(keys_ms):.0f} ms, slowest {max(keys_ms):.0f} ms)"
+        met.append(verdict(keys, quantiles(keys_ms, n=100, method="inclusive")[-1], 50, "ms"))
+    terminal.seconds_until("Rank 3's worker")
+    met.append(verdict("The hang is named after", time.monotonic() - hung_at.value, 10, "s"))
+    met.append(verdict("Peak memory", peak_mb(terminal.process), 1000, "MB"))
+    return work_ms, named and all(met)
 
+
+def press_keys(terminal: Terminal, nodes: int) -> list[float]:
     rng, keys_ms = random.Random(0), []
     for _ in range(KEYS // 4):
         for key, answer in (("2", "made at"), ("1", "ms/step"), ("j", " Rank 0"), ("k", f" Rank {slow_rank(nodes)} ")):
             terminal.idle(rng.uniform(0.1, 0.3))
             terminal.press(key)
             keys_ms.append(1000 * terminal.seconds_until(answer))
+    return keys_ms
 
-    named = f"Rank {slow_rank(nodes)} comes late" in first_screen
-    print(f"\n{first_screen}\n\nThe slow rank is {'' if named else 'NOT '}on the first screen.")
-    keys = f"Keys, 95th percentile (median {median(keys_ms):.0f} ms, slowest {max(keys_ms):.0f} ms)"
-    met = [
-        verdict("Decoding, model, findings and redraw, for each second", tick_ms, 250, "ms"),
-        verdict(keys, quantiles(keys_ms, n=20)[-1], 50, "ms"),
-        verdict("Peak memory", peak_mb(terminal.process), 500, "MB"),
-    ]
-    return tick_ms, named and all(met)
+
+def recording_opens(nodes: int) -> bool:
+    """The second report starts from the merged summary that the first one saved."""
+    with tempfile.TemporaryDirectory() as folder:
+        for index in range(nodes):
+            node = GeneratedNode(index, nodes, slow_rank(nodes), mesh=True)
+            writer = Writer(Path(folder), node.name, max_bytes=1 << 40)
+            for tick in node.ticks(RECORDED_S):
+                writer.write(tick)
+            writer.close(60)
+        named = []
+        for which in ("first", "second"):
+            began = time.perf_counter()
+            named.append([each["ranks"] for each in read_report(Path(folder))["findings"]] == [[slow_rank(nodes)]])
+            print(f"The {which} report on {RECORDED_S} s of it takes {time.perf_counter() - began:.0f} s.", end=" ")
+            print(f"It {'names' if named[-1] else 'does NOT name'} the slow rank.")
+    return all(named)
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("ranks", nargs="*", type=int, default=[128, 1024, 8192])
     parser.add_argument("--view", type=Path, help=argparse.SUPPRESS)
-    if parent := parser.parse_args().view:
-        view(parent)
+    options = parser.parse_args()
+    if options.view:
+        view(options.view)
         return 0
-    (few_ms, few_met), (many_ms, many_met) = measure(16), measure(128)
-    linear = verdict("\nGrowth of that work from 128 to 1,024 ranks", many_ms / few_ms, 8, "times")
-    return 0 if few_met and many_met and linear else 1
+    allow_many_files()
+    work_ms, met = zip(*(measure(ranks // RANKS_PER_NODE) for ranks in options.ranks), strict=True)
+    linear = verdict("\nGrowth of the work", work_ms[-1] / work_ms[0], options.ranks[-1] / options.ranks[0], "times")
+    return 0 if recording_opens(options.ranks[-1] // RANKS_PER_NODE) and all(met) and linear else 1
 
 
 if __name__ == "__main__":

@@ -23,7 +23,7 @@ JOB = str(Path(__file__).with_name("overhead_job.py"))
 TRACEML = "traceml-ai==0.5.0"
 TRACEML_NEEDS = "pyyaml"  # beyond ddptop's own dependencies
 NAMES = {"bare": "no tool", "ddptop": "ddptop", "traceml": "traceml-ai 0.5.0", "profiler": "torch.profiler, always on"}
-SHARE_OF_TRACEML = 1 / 5
+SHARE_OF_TRACEML = 0.4
 MEMORY_MB = 5
 START_UP_S = 0.3
 

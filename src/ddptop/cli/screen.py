@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import gc
 import shutil
-import sys
 from collections.abc import Callable
 from contextlib import closing
 
@@ -19,15 +17,8 @@ def show(timeline: Timeline, done: Callable[[], bool] = lambda: False) -> None:
     from ..tui.app import Viewer
     from ..tui.loop import new_loop
 
-    tune_interpreter()
     with closing(new_loop()) as loop:
         Viewer(timeline, wants_ascii(), done).run(loop=loop)
-
-
-def tune_interpreter() -> None:
-    """Keys would otherwise wait behind the model's thread, and behind collections of its short-lived objects."""
-    sys.setswitchinterval(0.001)
-    gc.set_threshold(200_000)
 
 
 def print_frame(timeline: Timeline) -> None:
