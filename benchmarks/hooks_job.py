@@ -80,6 +80,9 @@ def main(rank: int, kind: str, result: Path, ranks: int) -> None:
         began = time.perf_counter_ns()
         call()
         times_us.append((time.perf_counter_ns() - began) / 1000)
+        if kind == "all_reduce" and len(times_us) % 50 == 0:  # about 1,000 a second
+            time.sleep(0.048)
+    nn.Linear(1, 1)(torch.ones(1))  # or all that would be tear-down
     if rank == 0:
         result.write_text(json.dumps({"median_us": median(times_us[len(times_us) // 4 :]), "calls": len(times_us)}))
     dist.destroy_process_group()

@@ -146,9 +146,9 @@ def dtensor():
     return plain(nn.Sequential(*(parallelize_module(Block().to(DEVICE), mesh, styles) for _ in range(3))))
 
 
-def mesh():
+def mesh(layers=4):
     groups = init_device_mesh(DEVICE, (args.ranks // 2, 2), mesh_dim_names=("dp", "tp"))
-    return plain(nn.Sequential(*(Sharded(groups.get_group("tp")) for _ in range(4))), groups.get_group("dp"))
+    return plain(nn.Sequential(*(Sharded(groups.get_group("tp")) for _ in range(layers))), groups.get_group("dp"))
 
 
 def compiled():
@@ -163,6 +163,7 @@ KINDS = {
     "by-hand": pipeline_by_hand,
     "dtensor": dtensor,
     "mesh": mesh,
+    "dense": lambda: mesh(layers=20),
     "compiled": compiled,
     "experts": lambda: plain(nn.Sequential(*(Experts() for _ in range(3)))),
     "hidden": lambda: plain(nn.Sequential(*(Hidden() for _ in range(3)))),

@@ -5,6 +5,8 @@ from pathlib import Path
 import pytest
 from harness import finding, line_of, python
 
+from ddptop.playback.opening import open_recording
+
 JOB = Path(__file__).parent / "parallel_job.py"
 # Each with its ranks, the slow ones, the cause and the roles of its groups.
 KINDS = {
@@ -65,3 +67,14 @@ def test_collectives_that_cannot_be_timed_take_the_place_of_the_tick(sandbox):
     assert "cannot be timed" in report["notices"][0]
     screen = sandbox.ddptop("replay", sandbox.recording()).stdout
     assert "cannot be timed" in screen and "No findings" not in screen
+
+
+def test_folded_collectives_are_all_counted_and_still_show_the_culprit(sandbox):
+    report = record(sandbox, "dense", 4, [3], "--ms", 8, "--steps", 10)
+    assert_names(report, "one-rank", [3])
+    assert {each["calls"] for each in report["groups"] if each["role"] == "tensor"} == {20 * 10}
+    spans = [
+        span for tick in open_recording(sandbox.recording()).ticks(0) for rank in tick.ranks for span in rank.spans
+    ]
+    assert len(spans) < 4 * 10 * 10
+    assert 0 < report["job"]["overhead"] < 0.01

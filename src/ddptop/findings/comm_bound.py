@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator
 
-from ..model import causes
+from ..model import causes, mesh
 from ..model.snapshot import Snapshot
 from ..wire.samples import RankFacts
 from . import slowdown, words
 from .finding import Finding
 
 _SPREAD = 2  # of transfers that are not held up, over the quickest of their kind
+_BY_ROLE: dict[str | None, str] = {
+    "tensor": "Keep each tensor-parallel group within one node, or make it smaller.",
+    "expert": "Keep each expert-parallel group within fewer nodes, or send each token to fewer experts.",
+    "pipeline": "Split the model where its activations are smaller.",
+}
 
 
 def check(snapshot: Snapshot) -> Iterator[Finding]:
@@ -47,20 +53,43 @@ def check(snapshot: Snapshot) -> Iterator[Finding]:
         )
     if cost.level >= 2 * slowdown.INFO:
         # Part of the transfer may have been hidden behind backward, so this rate is the most it can be.
-        rate = tally.sync_bytes / comm_us * 1e6
-        moved = f" to move {words.size(tally.sync_bytes / steps)}, at {words.size(rate)}/s at most" if rate else ""
+        role, portion, of_bytes = _main_role(snapshot)
+        nbytes, own_us = tally.sync_bytes * of_bytes, comm_us * portion
+        rate = nbytes / own_us * 1e6
+        moved = f" to move {words.size(nbytes / steps)}, at {words.size(rate)}/s at most" if rate else ""
+        mostly = f", {words.duration(own_us / steps)} of it in {mesh.ROLES[role]}" if role else ""
+        nccl = any("nccl" in group.backend for group in snapshot.groups.values())
+        transport = "see which transport NCCL_DEBUG=INFO names" if nccl else "check GLOO_SOCKET_IFNAME, or use NCCL"
         yield Finding(
             "comm-bound",
             "transfer",
             cost.severity,
-            f"With every rank present, collectives still block each step for {words.duration(comm_us / steps)}{moved}.",
-            f"{_sync_less(snapshot.ranks[members[0]].facts)} "
-            "If the rate is far below the link's, see which transport NCCL_DEBUG=INFO names.",
+            f"With every rank present, collectives still block each step for {words.duration(comm_us / steps)}"
+            f"{mostly}{moved}.",
+            f"{_BY_ROLE.get(role) or _sync_less(snapshot.ranks[members[0]].facts)} "
+            f"If the rate is far below the link's, {transport}.",
             members,
             cost=cost.whole_cost,
-            evidence={**evidence, "bandwidth_gb_s": round(rate / 1e9, 3) if rate else None},
+            evidence={
+                **evidence,
+                "exposed_ms_per_step": round(comm_us / steps / 1000, 2),
+                "bandwidth_gb_s": round(rate / 1e9, 3) if rate else None,
+            },
             recent_cost=cost.recent_cost,
         )
+
+
+def _main_role(snapshot: Snapshot) -> tuple[str | None, float, float]:
+    """In a mesh, the kind of group with the most transfer time, and its shares of that time and of the bytes."""
+    times_us: Counter[str | None] = Counter()
+    sizes: Counter[str | None] = Counter()
+    for use in snapshot.uses.values():
+        times_us[use.role] += use.comm_us
+        sizes[use.role] += use.bytes * len(use.group.members)
+    role = max(times_us, key=times_us.__getitem__, default=None)
+    if role is None or not times_us[role] or (role == "data" and times_us.keys() <= {role, None}):
+        return None, 1, 1
+    return role, times_us[role] / times_us.total(), sizes[role] / (sizes.total() or 1)
 
 
 def _sync_less(facts: RankFacts) -> str:

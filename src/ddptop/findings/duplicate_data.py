@@ -71,9 +71,7 @@ def _across_ranks(snapshot: Snapshot, sets: list[Members]) -> Finding:
         "warning",
         f"{words.ranks_do(culprits, 'gets')} the same batches from the DataLoader{made}, "
         f"so {copies - 1}/{copies} of that work is wasted.",
-        "Split the stream by torch.distributed.get_rank() inside the dataset."
-        if facts.iterable
-        else f"Pass sampler=DistributedSampler(dataset) to the DataLoader{made}.",
+        _sharing_fix(rank, facts),
         culprits,
         cost=_wasted(snapshot, rank, facts, copies),
         where=facts.where,
@@ -83,6 +81,16 @@ def _across_ranks(snapshot: Snapshot, sets: list[Members]) -> Finding:
             "sampler": facts.sampler,
         },
     )
+
+
+def _sharing_fix(rank: Rank, facts: LoaderFacts) -> str:
+    if facts.iterable:
+        by = "its rank in the data-parallel group" if rank.facts.model_parallel else "torch.distributed.get_rank()"
+        return f"Split the stream by {by} inside the dataset."
+    if facts.sampler == "DistributedSampler":
+        return f"Check the sampler's rank and num_replicas, and that {facts.dataset} does not ignore the index."
+    within = ", with the data-parallel group's num_replicas and rank" if rank.facts.model_parallel else ""
+    return f"Pass sampler=DistributedSampler(dataset) to the DataLoader{words.at(facts.where, ' made at ')}{within}."
 
 
 def _across_workers(snapshot: Snapshot, members: Members) -> Finding:

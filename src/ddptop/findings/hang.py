@@ -50,7 +50,7 @@ def check(snapshot: Snapshot) -> Iterator[Finding]:
     chain = ""
     if victims and verdict.cause not in (None, "mismatched-collective", "transport"):
         calls = {words.collective(each.waiting) for each in victims if each.waiting}
-        where = calls.pop() if len(calls) == 1 else "collectives"
+        where = " or ".join(sorted(calls)) if len(calls) <= 2 else "collectives"
         chain = f" {words.ranks_do([each.rank for each in victims], 'waits')} in {where}."
     busy = slowdown.busy_but_waiting(snapshot, [each.rank for each in victims])
     yield Finding(
@@ -173,7 +173,7 @@ def _away(still: Standstill, absent: list[Position]) -> _Verdict | None:
         "missing-rank",
         frozen,
         f"{words.ranks_do([each.rank for each in frozen], 'is', 'are')} frozen{words.at(first.where) or ' elsewhere'}, "
-        "and never reached the collective.",
+        "and never reached the call that others wait in.",
         f"Find what rank {first.rank} waits for{words.at(first.where)}, and give that call a timeout.",
         first.where,
     )

@@ -93,6 +93,8 @@ def _one_rank(snapshot: Snapshot, cost: Slowdown, culprits: list[int], typical: 
         if faulty
         else f"Rank {worst} gets the larger batches: share the data out by size."
         if larger
+        else f"Count the tokens that rank {worst}'s experts get: if they are more, balance the router or cap them."
+        if any(use.role == "expert" and worst in use.group.members for use in snapshot.uses.values())
         else f"See what rank {worst} does differently in {phase}{words.at(where)}."
         if where
         else f"See what rank {worst} does differently in {phase}: `ddptop profile` shows what each rank runs.",

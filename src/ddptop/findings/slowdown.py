@@ -82,7 +82,7 @@ def leaders(amounts: Mapping[int, float], fraction: float) -> list[int]:
 
 def victims(period: Period, culprits: Collection[int]) -> list[int]:
     blamed = set(culprits)
-    return [number for number, share in period.peer_shares.items() if share > 0.5 * INFO and number not in blamed]
+    return sorted(number for number, share in period.peer_shares.items() if share > 0.5 * INFO and number not in blamed)
 
 
 def chain(period: Period, culprits: Collection[int]) -> str:

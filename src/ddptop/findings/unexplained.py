@@ -20,7 +20,8 @@ def check(snapshot: Snapshot, found: Sequence[Finding]) -> list[Finding]:
     if snapshot.standstill or any(each.code == "hang" for each in found):
         return []
     claimed = sum(each.cost or 0 for each in found if each.code not in ("duplicate-data", "comm-bound"))
-    share = (usual.steady_us - sum(usual.compute_us)) / whole.wall_us - claimed
+    stall_us = max((rank.now.for_us for rank in snapshot.ranks.values() if rank.now and rank.waiting), default=0)
+    share = (usual.steady_us - sum(usual.compute_us) - stall_us) / whole.wall_us - claimed  # that may become a hang
     comm = (usual.steady_phases_us[codes.BLOCKED] - usual.steady_peer_us) / whole.wall_us
     if costs := [each.cost or 0 for each in found if each.code == "comm-bound"]:
         share, comm = share - max(comm, *costs), 0

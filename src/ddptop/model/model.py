@@ -82,7 +82,7 @@ class Model:
     def snapshot(self, now_us: int | None = None) -> Snapshot:
         """`now_us` is for a live job, whose data grows stale when no tick comes."""
         state = self.state
-        counters, traffic = state.current, state.traffic
+        counters, traffic = state.current, state.current_traffic
         with Contained(state.failures, _COMPARING):
             if not state.fresh and self._beat_s() == 1 and (settlement := self.settlement()):
                 counters, traffic = settlement.counters(), settlement.traffic()
@@ -112,6 +112,8 @@ class Model:
 
     def _fold_spans(self, rank: RankState, tick: RankTick, at_us: int) -> None:
         state, own = self.state, [*tick.spans, *standstill.cut_off(self.state, rank, tick)]
+        if state.standstill:
+            standstill.note_progress(state, self._groups, rank, tick)
         leads = tick.rank == self._lowest
         end_us = at_us - (tick.now.for_us + sum(tick.now.open_us) if tick.now else 0)
         # The tick's counts are absolute, and so right across ticks that were lost.
@@ -132,8 +134,6 @@ class Model:
                 self.on_span(rank, span, end_us)
             if span.flags & codes.MERGED:
                 state.overflows += 1
-            if state.standstill:
-                standstill.note_progress(state, self._groups, rank, span)
 
     def _report(self, incident: Incident) -> None:
         self.state.incidents += 1

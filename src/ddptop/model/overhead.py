@@ -5,8 +5,8 @@ from __future__ import annotations
 from .snapshot import Snapshot
 
 # What the hooks add, in microseconds, on the machine of docs/overhead.md. `benchmarks/hooks.py` checks them.
-_STEP_US, _BATCH_US, _CALL_US = 55, 20, 20
-_ON_DEVICE = 3  # times as much, for the events that each hook records and reads
+_STEP_US, _BATCH_US, _CALL_US = 65, 25, 25
+_ON_DEVICE = 4  # times as much, for the events that each hook records and reads
 
 
 def overhead(snapshot: Snapshot) -> float | None:
@@ -14,7 +14,7 @@ def overhead(snapshot: Snapshot) -> float | None:
     if not snapshot.job.can.see_inside or not snapshot.whole.wall_us:
         return None
     hooks_us = sum(
-        (_STEP_US * max(tally.steps, tally.batches) + _BATCH_US * tally.batches + _CALL_US * tally.calls)
+        (_STEP_US * tally.steps + _BATCH_US * tally.batches + _CALL_US * tally.calls)
         * (_ON_DEVICE if snapshot.ranks[number].facts.on_device else 1)
         for number, tally in snapshot.whole.tallies.items()
     )

@@ -126,9 +126,9 @@ class Settlement:
         return table_of(self._numbers, tally.NAMES, counters)
 
     def traffic(self, chosen: Mask | None = None) -> Table:
-        """The same for the groups, where what is in progress does not count."""
+        """The same for the groups."""
         group, settled = self._graph.rows[:, r.GROUP], self._state.settled_traffic
-        chosen = (self._counting & self._closed if chosen is None else chosen) & (group != 0)
+        chosen = (self._counting if chosen is None else chosen) & (group != 0)
         keys = np.union1d(np.array(settled.keys, np.int64), group[chosen])
         added = sums(np.searchsorted(keys, group[chosen]), self._traffic[chosen], len(keys))
         return table_of(keys.tolist(), mesh.TRAFFIC, added + values_of(settled, keys.tolist(), mesh.TRAFFIC))
@@ -166,8 +166,9 @@ class Settlement:
         """Bring the state's counters up to now, and settle the rounds that can no longer change."""
         state, graph = self._state, self._graph
         rows, rank, count = graph.rows, graph.rank, len(self._numbers)
-        state.current, state.traffic = self.counters(), self.traffic()
-        state.counters = self.counters(self._counting & self._closed)
+        state.current, state.current_traffic = self.counters(), self.traffic()
+        ended = self._counting & self._closed
+        state.counters, state.traffic = self.counters(ended), self.traffic(ended)
         unsure = graph.in_any_member(graph.pending | ~self._closed)
         matched = graph.tied & ~unsure & ~r.flagged(rows, r.REVIEWED)
         self._report_stalls(matched, report)

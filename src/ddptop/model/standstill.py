@@ -32,12 +32,14 @@ def cut_off(state: State, rank: RankState, tick: RankTick) -> list[Span]:
     return [Span(tuple(us), loader=now.loader, worker=now.worker, flags=flags)]
 
 
-def note_progress(state: State, groups: Groups, mover: RankState, span: Span) -> None:
+def note_progress(state: State, groups: Groups, mover: RankState, tick: RankTick) -> None:
     """Ends the standstill, unless it is NCCL's timeout that has freed the rank's GPU before it ends the process."""
     still, now = state.standstill, mover.now
-    if span.steps or (span.batches and not mover.steps):
+    if any(span.steps or (span.batches and not mover.steps) for span in tick.spans):
         state.stepped_us = state.at_us
-    moved = span.steps or span.batches or span.sync
+    # A folded span may have been held back since before the stall.
+    moved = any(span.steps or span.batches or (span.sync and not span.flags & codes.FOLDED) for span in tick.spans)
+    moved = moved or any(sync.seq > mover.entered.get(sync.group, 0) for sync in tick.entered)
     if moved and still and now is not None and now.for_us >= still.threshold_us and not still.final:
         aborted = mover.waiting and groups.timed_out(mover.waiting.group, now.for_us + _TICK_US)
         state.standstill = structs.replace(still, final=True) if aborted else None

@@ -78,6 +78,7 @@ class State(JobTotals):
     fresh: bool = False  # no tick has come since the counters were made
     current: Table = field(default_factory=Table)  # the counters with the time in progress
     settled: Table = field(default_factory=Table)  # the counters, less what the ranks' rows have yet to add
+    current_traffic: Table = field(default_factory=Table)
     settled_traffic: Table = field(default_factory=Table)
     shortest_us: dict[tuple[int, int, int], tuple[int, ...]] = {}  # stays in folded spans, by group, seq and calls
     baselines: list[Table] = []  # earlier readings of `current`, oldest first
@@ -103,7 +104,8 @@ def from_totals(totals: Totals) -> State:
     """A state to go on from, with an empty cache."""
     ranks = {number: RankState(**msgspec.structs.asdict(rank)) for number, rank in totals.ranks.items()}
     state = State(**{**msgspec.structs.asdict(totals), "ranks": ranks}, baseline_us=totals.at_us)
-    state.current, state.settled, state.settled_traffic = state.counters, state.counters, state.traffic
+    state.current = state.settled = state.counters
+    state.current_traffic = state.settled_traffic = state.traffic
     return state
 
 

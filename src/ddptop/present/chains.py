@@ -8,6 +8,7 @@ from ..model.snapshot import Rank, Snapshot
 from .heading import shown_period
 
 _STALL_US = 1_000_000
+_SHARED = ("duplicate-data", "comm-bound")  # their ranks keep nobody waiting
 
 
 def chains(diagnosis: Diagnosis) -> list[str]:
@@ -20,7 +21,9 @@ def chains(diagnosis: Diagnosis) -> list[str]:
     }
     if stalled:
         return _described(snapshot, stalled, {peer for peer, _ in stalled.values()} - stalled.keys())
-    culprits = {number for each in diagnosis.findings if each.cost for number in each.ranks}
+    culprits = {
+        number for each in diagnosis.findings if each.cost and each.code not in _SHARED for number in each.ranks
+    }
     waiting = slowdown.victims(shown_period(snapshot), culprits)
     return _described(snapshot, {each: edge for each in waiting if (edge := snapshot.ranks[each].held_by)}, culprits)
 

@@ -82,8 +82,13 @@ def begin_launch(op: int, process_group: Any, tensors: Any, peer: int = -1, tag:
         return None
     group = groups.known(process_group)
     seq = group.seq(process_group)
-    with private.unobserved():
-        nbytes = _nbytes(tensors[0] if type(tensors) is list and len(tensors) == 1 else tensors)
+    if type(tensors) is list and len(tensors) == 1:
+        tensors = tensors[0]
+    if type(tensors) is torch.Tensor and not private.is_observed() and tensors.layout is torch.strided:
+        nbytes = tensors.nbytes
+    else:
+        with private.unobserved():
+            nbytes = _nbytes(tensors)
     if not is_message:
         sync = (group.key, seq + 1, op, nbytes, 0)
     elif 0 <= peer < len(group.members):

@@ -92,7 +92,7 @@ class CudaClock:
             guard.note(f"some time is in the wrong part, as the host got over {MAX_PENDING:,} marks ahead of the GPU")
         self._interval = (timer.phase, timer.sync, timer.site)
         # Reading as the host's own code ends puts the last step on record before the next can stall.
-        due = close is not None or phase == HOST or len(pending) > _READ_AT_PENDING
+        due = (close is not None and timer.phase == HOST) or phase == HOST or len(pending) > _READ_AT_PENDING
         if due and get_ident() == self.thread:  # autograd's thread, which marks inside backward, only records
             self.read()
             if host_ns > self._allocator_due_ns:

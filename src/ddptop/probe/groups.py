@@ -73,7 +73,7 @@ class Group:
         facts = {"name": self.name, "ranks": ranges, "backend": self.backend, "timeout_s": self._timeout_s}
         facts["stride"] = stride
         facts["description"] = "" if self._description in ("undefined", "default_pg") else self._description
-        alive = {each for group in _groups.values() for each in (group.key, group._side_key)}
+        alive = {each for group in _groups.copy().values() for each in (group.key, group._side_key)}
         recent = len(rank.facts["groups"]) - _DESTROYED_KEPT
         kept = [each for at, each in enumerate(rank.facts["groups"]) if at >= recent or each["key"] in alive]
         rank.facts["groups"] = [*kept, {"key": key, **facts}]
@@ -81,8 +81,8 @@ class Group:
         return key
 
 
-# Weak, as a reference of ours would keep a destroyed group's threads and communicators alive.
-_groups: weakref.WeakKeyDictionary[Any, Group] = weakref.WeakKeyDictionary()
+# By id, as a reference of ours would keep a destroyed group's threads and communicators alive.
+_groups: dict[int, Group] = {}
 _generations: Counter[str] = Counter()
 
 
@@ -92,9 +92,10 @@ def install() -> None:
 
 
 def known(group: Any) -> Group:
-    found = _groups.get(group)
+    found = _groups.get(id(group))
     if found is None:
-        found = _groups[group] = Group(group)
+        found = _groups[id(group)] = Group(group)
+        weakref.finalize(group, _groups.pop, id(group), None).atexit = False
     return found
 
 

@@ -134,6 +134,7 @@ is_dynamo_compiling: Callable[[], bool] = getattr(torch.compiler, "is_dynamo_com
 cuda_is_up: Callable[[], bool] = partial(vars(torch.cuda).get, "_initialized", True)
 # Within it, the job's own TorchFunctionMode does not hear of what the probe asks a tensor.
 unobserved: Callable[[], Any] = torch._C.DisableTorchFunction
+is_observed: Callable[[], bool] = torch._C._is_torch_function_mode_enabled
 # All that Module.__call__ does is to run the first of these that is set. modules.py does so in its place.
 MODULE_CALLS = ("_compiled_call_impl", "_call_impl")
 
