@@ -133,7 +133,8 @@ class GeneratedNode:
             now = s.Now(codes.BLOCKED, for_us - 450_000, (0, 0, 0, 150_000, 300_000), sync)
             return s.RankTick(rank, steps, steps, [], now, self._usage())
         workers = self._workers(rank)
-        workers[owing] = workers[owing]._replace(state=codes.FETCHING, for_ms=for_us // 1000, ready=0)
+        asleep = s.Usage("S", 0, 0, 410)
+        workers[owing] = workers[owing]._replace(state=codes.FETCHING, for_ms=for_us // 1000, ready=0, usage=asleep)
         now = s.Now(codes.DATA, for_us, (0,), None, 0, owing)
         return s.RankTick(rank, steps, steps, [], now, self._usage(), [s.LoaderTick(0, workers, owing)])
 
