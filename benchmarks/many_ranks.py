@@ -29,9 +29,14 @@ from ddptop.cluster.pipes import Pipe
 from ddptop.collect.protocol import Update, Welcome, frame
 from ddptop.collect.server import Server
 from ddptop.model.state import State
+from ddptop.playback.archive import FOREVER_US
+from ddptop.playback.cursor import Cursor
 from ddptop.playback.merge import allow_many_files
+from ddptop.playback.merged import Merged
+from ddptop.playback.opening import open_recording
 from ddptop.playback.timeline import Timeline
 from ddptop.recording.codec import pack
+from ddptop.recording.layout import ALL_NODES
 from ddptop.recording.writer import Writer
 from ddptop.wire.runtime import socket_address
 
@@ -146,7 +151,7 @@ def press_keys(terminal: Terminal, nodes: int) -> list[float]:
 
 
 def recording_opens(nodes: int) -> bool:
-    """The second report starts from the merged summary that the first one saved."""
+    """It is merged first as `ddptop run` does, which saves the summary that the report starts from."""
     with tempfile.TemporaryDirectory() as folder:
         for index in range(nodes):
             node = GeneratedNode(index, nodes, slow_rank(nodes), mesh=True)
@@ -154,18 +159,25 @@ def recording_opens(nodes: int) -> bool:
             for tick in node.ticks(RECORDED_S):
                 writer.write(tick)
             writer.close(60)
-        named = []
-        for which in ("first", "second"):
-            began = time.perf_counter()
-            named.append([each["ranks"] for each in read_report(Path(folder))["findings"]] == [[slow_rank(nodes)]])
-            print(f"The {which} report on {RECORDED_S} s of it takes {time.perf_counter() - began:.0f} s.", end=" ")
-            print(f"It {'names' if named[-1] else 'does NOT name'} the slow rank.")
-    return all(named)
+        cursor, writer = Cursor(open_recording(Path(folder))), Writer(Path(folder), ALL_NODES, max_bytes=1 << 40)
+        assert isinstance(cursor.archive, Merged)
+        began = time.perf_counter()
+        cursor.seek_end()
+        print(f"Merging {RECORDED_S} s of it takes {time.perf_counter() - began:.0f} s.", end=" ")
+        cursor.archive.checkpoints.writer = writer
+        cursor.archive.checkpoints.save(FOREVER_US)
+        writer.close(60)
+        began = time.perf_counter()
+        report = read_report(Path(folder))
+        named = [each["ranks"] for each in report["findings"]] == [[slow_rank(nodes)]]
+        print(f"A report then takes {time.perf_counter() - began:.0f} s, with the notices {report['notices']}.")
+        print(f"It {'names' if named else 'does NOT name'} the slow rank.")
+    return named
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("ranks", nargs="*", type=int, default=[128, 1024, 8192])
+    parser.add_argument("ranks", nargs="*", type=int, default=[128, 1024, 4096, 8192])
     parser.add_argument("--view", type=Path, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.view:

@@ -1,13 +1,20 @@
 """Jobs with many collectives and many ranks."""
 
+import socket
+from functools import partial
 from itertools import islice
 
 from generated_job import START_US, GeneratedNode
 from simulated_jobs import folded, model_of
 from simulator import Fault, Job, Run
 
+from ddptop.cluster.cluster import Cluster
+from ddptop.cluster.pipes import Pipe
+from ddptop.collect.protocol import Update, Welcome, frame, greeting
 from ddptop.findings.diagnose import diagnose
-from ddptop.recording.codec import encode
+from ddptop.model.state import State
+from ddptop.present.heading import headline
+from ddptop.recording.codec import encode, pack
 from ddptop.wire import codes
 from ddptop.wire.samples import End, RankTick, Span, Sync, Tick, Usage
 
@@ -34,3 +41,35 @@ def test_spans_that_were_held_back_are_no_progress_when_a_hung_job_is_killed():
         ranks.append(RankTick(number, rank.steps, rank.batches, [held], None, Usage("X")))
     model.apply(Tick(rank.node, model.state.at_us + 1_000_000, ranks=ranks, end=End(-15)))
     assert [(each.name, each.ranks) for each in diagnose(model.snapshot()).findings] == [("hang/missing-rank", [1])]
+
+
+def test_a_viewer_that_is_behind_keeps_its_nodes_in_step():
+    ends, nodes = {}, [GeneratedNode(index, 4, slow_rank=29, mesh=True) for index in range(4)]
+    ticks = {node.name: node.ticks(30) for node in nodes}
+    for name, own in ticks.items():
+        ends[name] = socket.socketpair()
+        welcome = Welcome(pack(State()), pack([]), [pack(next(own))], node=name)
+        ends[name][1].sendall(greeting() + frame(Update(welcome=welcome)))
+    cluster = Cluster({name: partial(Pipe, ours) for name, (ours, _) in ends.items()})
+    cluster.connect()
+    for name, own in ticks.items():
+        ends[name][1].sendall(b"".join(frame(Update(tick)) for tick in own))
+    while not cluster.ended:
+        cluster.poll(1)
+        times_us = [node.at_us for node in cluster.model.state.nodes.values()]
+        assert max(times_us) - min(times_us) < 2_000_000
+    assert [(each.name, each.ranks) for each in cluster.diagnosis().findings] == [("slow-compute/one-rank", [29])]
+    assert not cluster.snapshot().unmatched
+    cluster.close()
+    for _, theirs in ends.values():
+        theirs.close()
+
+
+def test_no_green_tick_while_a_node_is_lost_or_out_of_view():
+    def first_line(*seconds):
+        ticks = [tick for node, own in enumerate(seconds) for tick in islice(GeneratedNode(node, 2).ticks(), own)]
+        return headline(diagnose(model_of(sorted(ticks, key=lambda tick: tick.at_us)).snapshot()), 200)[0].plain
+
+    assert "No findings" in first_line(30, 30)
+    assert "No verdict  Lost node2 (ranks 8-15)" in first_line(30, 20)
+    assert "No verdict  Ranks 8-15 are out of view" in first_line(30)

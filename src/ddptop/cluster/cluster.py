@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import selectors
 import time
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -13,6 +13,7 @@ from pathlib import Path
 from ..collect.output import append_output
 from ..collect.protocol import Hello, Request, Update, Welcome
 from ..findings.diagnose import Diagnosis
+from ..model.snapshot import STALE_US
 from ..playback.archive import Archive
 from ..playback.merge import FOCUS_EVERY_S, Merge, allow_many_files, partial_notice, wanted_focus
 from ..playback.merged import Merged
@@ -44,6 +45,8 @@ class Cluster(Watched):
         detailed = detailed and len(openers) <= _DETAILED_HOSTS
         hello = Hello(detailed, past_s=max(1, min(KEPT_S, _PAST_NODE_S // len(openers))))
         self._hosts = [Host(name, opener, hello, self._selector) for name, opener in openers.items()]
+        self._turns: deque[Host] = deque()  # those that are yet to be read in this round
+        self._behind = False  # the round before left frames unread
         self._merge: Merge | None = None
         self._pasts: dict[str, Past] | None = {}  # while the nodes' pasts are being gathered for a new merge
         self._gather_until = float("inf")
@@ -63,9 +66,10 @@ class Cluster(Watched):
         nodes = self.model.state.nodes
         done = {self._host_of[name] for name, node in nodes.items() if node.end and name in self._host_of}
         failing = [host for host in self._hosts if host.problem and host not in done]
-        return [f"{line}. Trying again." for line in _problems(failing)] + partial_notice(
-            bool(self._merge and self._merge.partial)
-        )
+        notices = [f"{line}. Trying again." for line in _problems(failing)]
+        if self._behind and (late_s := time.monotonic() - self._heard) > STALE_US / 1e6:
+            notices.append(f"This viewer is {late_s:.0f} s behind the job, as the samples come faster than it reads.")
+        return notices + partial_notice(bool(self._merge and self._merge.partial))
 
     def connect(self, timeout_s: float = 30) -> None:
         """Waits for every host to answer or to fail, and needs one to answer."""
@@ -140,20 +144,29 @@ class Cluster(Watched):
         if time.monotonic() < self._resting_until:
             return
         beat_us = self.model.state.beat_us
-        for key, _ in self._selector.select(max(0, deadline - time.monotonic())):
-            self._read(key.data)
+        self._turns = self._turns or self._ready(max(0, deadline - time.monotonic()))
+        while self._turns:
+            self._read(self._turns.popleft())
             # Until the next tick, a snapshot can use the beat's work.
             if self.model.state.beat_us != beat_us or time.monotonic() > deadline:
                 return
-        if self._pasts is None:
+        if self._pasts is None and not any(host.unread for host in self._hosts):
             self._resting_until = time.monotonic() + min(_REST_S, len(self._hosts) * _REST_PER_HOST_S)
+
+    def _ready(self, timeout_s: float) -> deque[Host]:
+        """The hosts with anything to read, those that are furthest back first."""
+        unread = [host for host in self._hosts if host.unread]
+        self._behind = bool(unread)
+        ready = {*unread, *(key.data for key, _ in self._selector.select(0 if unread else timeout_s))}
+        nodes = self.model.state.nodes
+        return deque(sorted(ready, key=lambda host: min((nodes[n].at_us for n in host.nodes if n in nodes), default=0)))
 
     def _tend(self) -> None:
         now = time.monotonic()
         if now - self._tended >= _TEND_S:
             if now - self._tended > _GATHER_S:  # after a long pause here, no host is to look silent
-                for key, _ in self._selector.select(0):
-                    self._read(key.data)
+                for host in self._ready(0):
+                    self._read(host)
             self._tended = now
             may_connect = not self.ended or not all(
                 host.connected or host in self._host_of.values() for host in self._hosts
@@ -166,15 +179,16 @@ class Cluster(Watched):
             self.diagnosis()
 
     def _read(self, host: Host) -> None:
+        if (update := host.receive()) is None:
+            return
         try:
-            for update in host.receive():
-                if update.welcome is not None:
-                    self._welcome(host, update.welcome)
-                if update.tick is not None:
-                    self._take(update.tick)
-                    self._show_output(update.tick.node, update.output)
-                if update.answer is not None:
-                    self._answer(host, update)
+            if update.welcome is not None:
+                self._welcome(host, update.welcome)
+            if update.tick is not None:
+                self._take(update.tick)
+                self._show_output(update.tick.node, update.output)
+            if update.answer is not None:
+                self._answer(host, update)
         except Damaged as error:
             host.close(str(error))
 
@@ -204,8 +218,10 @@ class Cluster(Watched):
         elif merge is not None and tick.at_us > merge.taken_us.get(tick.node, 0):
             if merge.begins_round(at_us := merge.aligned_us(tick)):
                 merge.begin_round(at_us)
+            gained_s = max(0, at_us - self.model.state.at_us) / 1e6
             self.model.apply(merge.admit(tick))
-            self._heard = time.monotonic()
+            # A tick that has waited to be read is as old as it would be had it been the last to come.
+            self._heard = min(time.monotonic(), self._heard + gained_s) if self._behind else time.monotonic()
 
     def _gather(self) -> None:
         self._pasts, self._gather_until = {}, time.monotonic() + _GATHER_S

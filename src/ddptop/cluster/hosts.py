@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import selectors
 import time
+from collections import deque
 from collections.abc import Callable
 
 from ..collect import protocol
@@ -24,6 +25,7 @@ class Host:
         self.name = name
         self.nodes: set[str] = set()  # the collectors that this connection reaches
         self.problem = ""  # why the last connection ended, until a new one works
+        self.unread: deque[bytes] = deque()  # frames
         self._opener = opener
         self._hello = hello
         self._selector = selector
@@ -52,33 +54,41 @@ class Host:
             self._inbox = protocol.Inbox(protocol.MAX_UPDATE_BYTES, _NOISE_BYTES)
             self._due = time.monotonic() + _SILENCE_S
 
-    def receive(self) -> list[Update]:
+    def receive(self) -> Update | None:
+        """One at a time, so that no host runs ahead of the others in a viewer that has fallen behind."""
+        try:
+            if not self.unread:
+                self._fetch()
+            if not self.unread:
+                return None
+            update = unpack(self.unread.popleft(), Update)
+        except Damaged as error:
+            self.close(str(error))
+            return None
+        self._due = time.monotonic() + _SILENCE_S
+        if update.nodes is not None:
+            self.nodes = set(update.nodes)
+        if update.welcome is not None:
+            self.nodes.add(update.welcome.node)
+            self.problem, self._failures = "", 0
+        return update
+
+    def _fetch(self) -> None:
         if self._pipe is None:
-            return []
+            return
         greeted = self._inbox.version
         try:
             data = self._pipe.connection.recv(1 << 16)
-            updates = [unpack(frame, Update) for frame in self._inbox.feed(data)]
         except BlockingIOError:
-            return []
-        except Damaged as error:
-            self.close(str(error))
-            return []
+            return
         except OSError:
             dropped()
-            data, updates = b"", []
+            data = b""
+        self.unread += self._inbox.feed(data)
         if not data:
             self.close("the connection closed")
         elif self._inbox.version and not greeted:  # any sooner, and the shell might have read it as commands
             self._send(protocol.greeting(self._inbox.version) + protocol.frame(self._hello))
-        for update in updates:
-            self._due = time.monotonic() + _SILENCE_S
-            if update.nodes is not None:
-                self.nodes = set(update.nodes)
-            if update.welcome is not None:
-                self.nodes.add(update.welcome.node)
-                self.problem, self._failures = "", 0
-        return updates
 
     def send(self, request: Request) -> None:
         if self._inbox.version:
@@ -89,6 +99,7 @@ class Host:
             self._selector.unregister(self._pipe.connection)
             why = self._pipe.close() or why
         self._pipe, self.nodes, self.problem = None, set(), why
+        self.unread.clear()
         self._due = time.monotonic() + _RETRY_S[min(self._failures, len(_RETRY_S) - 1)]
         self._failures += 1
 

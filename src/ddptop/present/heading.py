@@ -11,7 +11,7 @@ from ..model.periods import Period
 from ..model.snapshot import STALE_US, Snapshot
 from . import glyphs, units
 from .layout import wrapped
-from .notices import untimed_notice
+from .notices import blind_spots
 
 _STILL_US = 1_500_000
 
@@ -82,8 +82,8 @@ def headline(diagnosis: Diagnosis, width: int, most: int = 3) -> list[Text]:
         text = f"No verdict: ddptop failed in {next(iter(snapshot.failures))}."
     elif not slowdown.has_settled(snapshot):
         text = "Too short to judge." if snapshot.ended else "Warming up: a verdict needs a few seconds of steps."
-    elif blind := untimed_notice(snapshot):
-        return wrapped(blind, width, Text(" ? No verdict  ", "bold yellow"), most=most)
+    elif blind := blind_spots(snapshot):
+        return wrapped(blind[0], width, Text(" ? No verdict  ", "bold yellow"), most=most)
     elif not snapshot.ended and (still_us := _still_us(snapshot)):
         text = f"No rank has moved on for {words.duration(still_us)}."
     else:

@@ -8,13 +8,27 @@ from ..findings import gpu_faults, words
 from ..model.snapshot import Snapshot
 
 
-def untimed_notice(snapshot: Snapshot) -> str:
+def blind_spots(snapshot: Snapshot) -> list[str]:
+    """What could hide a fault, so that having no finding is no verdict."""
+    spots = []
     keys = sorted({key for rank in snapshot.ranks.values() for key in rank.facts.untimed if key in snapshot.uses})
-    names = ", ".join(list(dict.fromkeys(snapshot.uses[key].label for key in keys))[:4])
-    return names and (
-        f"Some collectives of {names} cannot be timed, as they run in native code, a CUDA graph or another thread. "
-        "Waits in them count as compute, and may hide a slow rank. `ddptop profile` shows them."
-    )
+    if names := ", ".join(list(dict.fromkeys(snapshot.uses[key].label for key in keys))[:4]):
+        spots.append(
+            f"Some collectives of {names} cannot be timed, as they run in native code, a CUDA graph or another thread. "
+            "Waits in them count as compute, and may hide a slow rank. `ddptop profile` shows them."
+        )
+    if lost := snapshot.lost:
+        hosts = sorted({snapshot.ranks[number].host or "?" for number in lost})
+        age_us = min(snapshot.ranks[number].age_us for number in lost)
+        spots.append(
+            f"Lost {', '.join(hosts[:4])} ({words.ranks(lost)}) {words.duration(age_us)} ago. A culprit may be there."
+        )
+    if snapshot.whole.wall_us and not snapshot.job.can.see_kernels and (unseen := snapshot.unseen):
+        spots.append(
+            f"{words.ranks_do(unseen, 'is', 'are')} out of view, so waits for {'it' if len(unseen) == 1 else 'them'} "
+            "count as comm, and the culprit may be there. Use a shared --out folder, or --hosts."
+        )
+    return spots
 
 
 def notices_of(snapshot: Snapshot, others: Sequence[str] = ()) -> list[str]:
@@ -24,23 +38,11 @@ def notices_of(snapshot: Snapshot, others: Sequence[str] = ()) -> list[str]:
         f"ddptop failed in {what}, so findings may be missing ({error}). DDPTOP_LOG=FILE gives the details."
         for what, error in snapshot.failures.items()
     ]
-    notices += filter(None, [untimed_notice(snapshot)])
+    notices += blind_spots(snapshot)
     if not snapshot.ranks and snapshot.ended and snapshot.job.can.see_inside:
         notices.append(
             "Saw no ranks: no process of the command ran a PyTorch model, DataLoader or process group "
             "with the probe. `python -I`, `-E` and anything that clears PYTHONPATH keep it out."
-        )
-    if lost := snapshot.lost:
-        hosts = sorted({snapshot.ranks[number].host or "?" for number in lost})
-        age_us = min(snapshot.ranks[number].age_us for number in lost)
-        notices.append(
-            f"Lost {', '.join(hosts[:4])} ({words.ranks(lost)}) {words.duration(age_us)} ago. A culprit may be there."
-        )
-    if snapshot.whole.wall_us and not snapshot.job.can.see_kernels and (unseen := snapshot.unseen):
-        notices.append(
-            f"{words.ranks_do(unseen, 'is', 'are')} out of view, so waits for {'it' if len(unseen) == 1 else 'them'} "
-            "count as comm, and the "
-            "culprit may be there. Use a shared --out folder, or --hosts."
         )
     notices += [
         f"Rank {rank.number}'s GPU {fault.gpu} reported {gpu_faults.describe(fault)}."

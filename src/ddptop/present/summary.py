@@ -13,7 +13,7 @@ from ..model.snapshot import Snapshot
 from . import units
 from .chains import chains
 from .groups import group_table, has_mesh
-from .notices import notices_of, untimed_notice
+from .notices import blind_spots, notices_of
 
 _MAX_ROWS = 16
 _WIDTH = 100
@@ -30,7 +30,7 @@ def summary(diagnosis: Diagnosis, notices: Sequence[str] = (), brief: bool = Fal
     for finding in diagnosis.findings:
         lines += ["", *_finding(finding, brief)]
     if snapshot.whole.wall_us and not diagnosis.findings:
-        lines += ["", f"No verdict: {blind}" if (blind := untimed_notice(snapshot)) else "No findings."]
+        lines += ["", f"No verdict: {blind[0]}" if (blind := blind_spots(snapshot)) else "No findings."]
     if groups := incidents.grouped(snapshot.incidents):
         lines += [
             "",
