@@ -12,6 +12,7 @@ import sys
 import tempfile
 from pathlib import Path
 from statistics import median
+from typing import NamedTuple
 
 from figures import verdict
 from jobs import DDPTOP, read_report
@@ -20,8 +21,13 @@ JOB = str(Path(__file__).with_name("hooks_job.py"))
 LAUNCHES = 5
 
 
-def launch(kind: str, probed: bool) -> tuple[float, float | None]:
-    """The median call in microseconds, and the overhead that the report gives."""
+class Launch(NamedTuple):
+    paced: float  # the median call, as a multiple of the pace
+    pace_us: float
+    reported: float = 0  # job.overhead
+
+
+def launch(kind: str, probed: bool) -> Launch:
     with tempfile.TemporaryDirectory() as folder:
         result, recording = Path(folder, "result.json"), Path(folder, "recording")
         under = [*DDPTOP, "run", "--no-tui", "--out", str(recording), "--"] * probed
@@ -29,18 +35,21 @@ def launch(kind: str, probed: bool) -> tuple[float, float | None]:
         subprocess.run(
             [*under, sys.executable, JOB, kind, str(result)], env=environment, capture_output=True, check=True
         )
-        return json.loads(result.read_text())["median_us"], read_report(recording)["job"][
-            "overhead"
-        ] if probed else None
+        reported = read_report(recording)["job"]["overhead"] if probed else 0
+        return Launch(**json.loads(result.read_text()), reported=reported)
 
 
 def measure(kind: str) -> bool:
     """The machine's speed drifts, so each launch is set against the bare one just before it."""
-    pairs = [(launch(kind, False)[0], *launch(kind, True)) for _ in range(LAUNCHES)]
-    bare_us, added_us = median(each[0] for each in pairs), median(probed - bare for bare, probed, _ in pairs)
-    ratio, reported = median(probed / bare for bare, probed, _ in pairs), median(each[2] or 0 for each in pairs)
-    print(f"\n{kind}: {bare_us:,.0f} µs bare, {added_us:+,.1f} µs, by launch {[round(p - b) for b, p, _ in pairs]}")
-    print(f"ddptop's share of the time: {1 - 1 / ratio:.1%} measured, {reported:.1%} in the report")
+    pairs = [(launch(kind, False), launch(kind, True)) for _ in range(LAUNCHES)]
+    added = [(probed.paced - bare.paced) * bare.pace_us for bare, probed in pairs]
+    bare_us, added_us = median(bare.paced * bare.pace_us for bare, _ in pairs), median(added)
+    ratio = median(probed.paced / bare.paced for bare, probed in pairs)
+    reported = median(probed.reported for _, probed in pairs)
+    print(f"\n{kind}: {bare_us:,.0f} µs bare, {added_us:+,.1f} µs, by launch {[round(each) for each in added]}")
+    period_us = 1000 if kind == "all_reduce" else median(each.pace_us * (each.paced + 1) for _, each in pairs)
+    share = added_us / period_us
+    print(f"ddptop's share of the time: {share:.1%} measured, {reported:.1%} in the report")
     if kind == "all_reduce":
         return verdict("Beside the bare call", ratio, 1.3, "times")
     if kind.startswith("loaders"):
