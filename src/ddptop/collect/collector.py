@@ -16,8 +16,8 @@ from .outside.injection import Injection
 from .outside.roster import OutsideRoster
 from .protocol import Hello, Request, Update, Welcome
 from .roster import Roster
+from .sampler import Target
 from .server import Server, Viewer
-from .stacks import Target
 from .windows import Answer, Windows
 
 TICK_S = 1.0

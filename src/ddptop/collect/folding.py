@@ -36,11 +36,13 @@ class Folder:
         self._counts: Counter[int] = Counter()
         self._runs: dict[int, _Run] = {}
         self._own: list[tuple[int, ...]] = []  # the durations that are held back
-        self._flags = 0
+        self._flags = self._inferences = 0
 
     def take(self, span: Span) -> list[Span]:
         """The spans that this one completes."""
-        us, steps, batches, sync, loader, _, _, flags, _, _ = span
+        us, steps, batches, sync, loader, _, _, flags, _, _, inferences = span
+        if sync is None and not (steps or batches or loader >= 0 or flags & codes.MERGED):
+            return [*self._own_span(), span]  # a pause keeps its place, but is no cut, as the other ranks have none
         if sync is None or sync.op not in _FOLDED_OPS or steps or batches or loader >= 0 or flags & codes.MERGED:
             return [*self.cut(), span]
         if sync.group not in self._dense:
@@ -49,11 +51,11 @@ class Folder:
                 self._dense.add(sync.group)
             return [*self._flush(), span]
         done = []
-        if us and (us[codes.HOST] > codes.PAUSE_FLOOR_US or any(us[codes.GC : codes.COMPILE + 1])):
-            # A pause stays a span of its own, in its place, but is no cut, as the other ranks have none.
+        if _is_pause(us):
             done = [*self._own_span(), Span(_own_time(us), flags=flags & codes.DISTURBED)]
             us = (0,) * codes.BLOCKED + us[codes.BLOCKED : codes.GC]
         self._flags |= flags & codes.DISTURBED
+        self._inferences += inferences
         if sync.seq > self.entered.setdefault(sync.group, sync).seq:
             self.entered[sync.group] = sync
         if flags & codes.LAUNCH:
@@ -75,18 +77,20 @@ class Folder:
         return _added([us, blocked, *self._own]) if self._own or self._runs else us
 
     def _own_span(self) -> list[Span]:
-        own, self._own = self._own, []
-        return [Span(_added(own), flags=self._flags | codes.FOLDED)] if own else []
+        own, inferences, self._own, self._inferences = self._own, self._inferences, [], 0
+        return [Span(_added(own), flags=self._flags | codes.FOLDED, inferences=inferences)] if own else []
 
     def _flush(self) -> list[Span]:
         """The busiest group comes first, as it is the one that a late rank holds up first."""
         spans = self._own_span()
         for run in sorted(self._runs.values(), key=lambda run: -len(run.stays_us)):
             us, sync = (0,) * codes.BLOCKED + (sum(run.stays_us),), run.sync._replace(nbytes=run.nbytes)
-            flags, stays_us = self._flags | codes.FOLDED, tuple(run.stays_us)
+            flags, stays_us, inferences = self._flags | codes.FOLDED, tuple(run.stays_us), 0
             if len(spans) == 1 and spans[0].sync is None and not any(spans[0].us[codes.BLOCKED : codes.GC]):
-                us = _added([spans.pop().us, us])
-            spans.append(Span(us, sync=sync, flags=flags, calls=len(stays_us), stays_us=stays_us))
+                us, inferences = _added([spans[0].us, us]), spans.pop().inferences
+            spans.append(
+                Span(us, sync=sync, flags=flags, calls=len(stays_us), stays_us=stays_us, inferences=inferences)
+            )
         self._runs, self._flags = {}, 0
         return spans
 
@@ -107,6 +111,10 @@ def settle_within_node(ranks: list[RankTick], groups: Iterable[Group]) -> None:
             transfers_us = (sum(map(min, zip(*[spans[at].stays_us for spans, at in places], strict=True))),)
             for spans, at in places:
                 spans[at] = spans[at]._replace(stays_us=transfers_us)
+
+
+def _is_pause(us: tuple[int, ...]) -> bool:
+    return bool(us) and (us[codes.HOST] > codes.PAUSE_FLOOR_US or any(us[codes.GC : codes.COMPILE + 1]))
 
 
 def _own_time(us: tuple[int, ...]) -> tuple[int, ...]:

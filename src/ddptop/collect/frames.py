@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import ast
 import linecache
 import os
 import re
+import warnings
 from collections.abc import Iterable, Sequence
 from concurrent.futures import TimeoutError as FutureTimeout
 
 from ..wire import codes
-from ..wire.debug import dropped
+from ..wire.debug import dropped, ignoring
 from ..wire.frames import own_frame
 from ..wire.samples import Frame
 from ..wire.text import mask, printable
@@ -29,6 +31,7 @@ _SIGNS: tuple[tuple[int, str, tuple[str, ...]], ...] = (
     (codes.DATA, "/torch/utils/data/dataloader.py", ("__next__", "__iter__")),
     (codes.DATA, "/torchdata/stateful_dataloader/", ("__next__", "__iter__")),
     (codes.COMPILE, "/torch/_dynamo/convert_frame.py", ()),
+    (codes.HOST, "/torch/distributed/distributed_c10d.py", ("_object_to_tensor", "_tensor_to_object")),
     (codes.BLOCKED, "/torch/distributed/distributed_c10d.py", ()),
     (codes.BLOCKED, "/torch/nn/parallel/distributed.py", ("_sync_buffers",)),
     (codes.BACKWARD, "/torch/autograd/__init__.py", ("backward", "grad")),
@@ -73,35 +76,54 @@ class Sources:
         self._home = os.path.dirname(os.path.join(self._cwd, script)) + "/" if script else None
         self.is_utf8 = not any("\ud800" <= each <= "\udfff" for each in os.path.join(self._cwd, script or ""))
         self._read: dict[str, list[str]] = {}
-        self._unreadable: set[str] = set()
+        self._trees: dict[str, ast.Module | None] = {}
         self._paths: dict[str, str] = {}  # by the name that is shown, which may have lost some bytes
 
     def stack(self, raw: Sequence[RawFrame]) -> list[Frame]:
-        frames = list(self._own(raw))
+        frames = self.frames(raw)
         kept = frames[:_MAX_FRAMES]
         if not any(frame.user for frame in kept):  # below a deep library, the user's line must not be cut off
             kept += [frame for frame in frames[_MAX_FRAMES:] if frame.user][:1]
         return [self.with_source(frame) if frame.user else frame for frame in kept]
 
     def innermost(self, raw: Sequence[RawFrame]) -> Frame | None:
-        return own_frame(list(self._own(raw)))
+        return own_frame(self.frames(raw))
+
+    def frames(self, raw: Sequence[RawFrame]) -> list[Frame]:
+        """Without their source."""
+        return list(self._own(raw))
+
+    def place(self, raw: Sequence[RawFrame]) -> Frame | None:
+        """The innermost frame to point at, with its source."""
+        frame = self.innermost(raw)
+        return frame and self.with_source(frame)
+
+    def placed(self, frame: Frame | None) -> Frame | None:
+        """A frame as the probe gave it, made fit to keep."""
+        return frame and self.place([frame[:3]])
+
+    def tree(self, file: str) -> ast.Module | None:
+        if file not in self._trees:
+            self._trees[file] = None
+            with ignoring(SyntaxError, ValueError, RecursionError), warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                self._trees[file] = ast.parse("".join(self._lines(file)))
+        return self._trees[file]
 
     def line(self, raw: RawFrame) -> str:
         return next((self.with_source(frame).source for frame in self._own([raw])), "")
 
     def with_source(self, frame: Frame) -> Frame:
-        if frame.file in self._unreadable:
-            return frame
-        try:
-            if frame.file not in self._read:
-                path = self._paths.get(frame.file, frame.file)
-                self._read[frame.file] = in_thread(lambda: linecache.getlines(path)).result(timeout=0.5)
-        except (FutureTimeout, ValueError):
-            dropped()
-            self._unreadable.add(frame.file)
-            return frame
-        line = "".join(self._read[frame.file][frame.line - 1 : frame.line])
+        line = "".join(self._lines(frame.file)[frame.line - 1 : frame.line])
         return frame._replace(source=printable(mask(line.strip()))[:160])
+
+    def _lines(self, file: str) -> list[str]:
+        if file not in self._read:
+            path, lines = self._paths.get(file, file), []
+            with ignoring(FutureTimeout, ValueError):
+                lines = in_thread(lambda: linecache.getlines(path)).result(timeout=0.5)
+            self._read[file] = lines
+        return self._read[file]
 
     def _own(self, raw: Sequence[RawFrame]) -> Iterable[Frame]:
         for file, line, function in raw:

@@ -8,9 +8,8 @@ import time
 
 from ..wire import ring
 from ..wire.debug import Contained
-from ..wire.samples import End, Flight, GpuFacts, JobFacts, Lines, Stack, Tick
+from ..wire.samples import End, Flight, GpuFacts, JobFacts, Lines, Stack, Standing, Tick
 from ..wire.text import printable
-from . import procfs
 from .background import Repeated
 from .folding import settle_within_node
 from .host import HostMeter
@@ -24,6 +23,7 @@ _FACTS_EVERY = 30  # ticks; repeating them lets a reader begin anywhere, and sur
 _WORKERS_EVERY = 5
 _NVML_PATIENCE_S = 10
 _MEMORY_DUTY = 0.0005  # of a core, for walking workers' page tables
+_URGENT_DUTY = 0.02  # while one of them is new or grows
 
 
 class Node:
@@ -35,7 +35,7 @@ class Node:
         self._host = HostMeter(job.pid)
         self._nvml = Repeated(Nvml(job.roots).sample)
         self._memory_turn = 0
-        self._memory = Repeated(self._measure_worker_memory)
+        self._memory = Repeated(self._measure_workers)
         self._gpu_facts: list[GpuFacts] = []
         self._notices: dict[str, str] = {}
         self._failures: dict[str, str] = {}
@@ -114,6 +114,8 @@ class Node:
                 tick.lines.append(sample)
             elif isinstance(sample, Flight):
                 tick.flights.append(sample)
+            elif isinstance(sample, Standing):
+                tick.standings.append(sample)
 
     def _add_gpus(self, tick: Tick, full: bool) -> dict[str, str]:
         waited_s = self._nvml.waiting_s
@@ -125,8 +127,8 @@ class Node:
             tick.gpu_facts = self._gpu_facts = copy.deepcopy(sample.facts)
         return {"gpu": sample.problem}
 
-    def _measure_worker_memory(self) -> None:
-        """A few workers in turn, new ones first, then a rest that keeps the cost within its share."""
+    def _measure_workers(self) -> None:
+        """New workers first, then those that grow, and one in turn. A rest keeps the cost within its share."""
         meters = [
             worker.meter
             for rank in list(self.roster.ranks.values())
@@ -135,6 +137,7 @@ class Node:
         ]
         self._memory_turn = (self._memory_turn + 1) % max(1, len(meters))
         began = time.thread_time()
-        for meter in [each for each in meters if each.private_mb is None][:4] or meters[self._memory_turn :][:1]:
-            meter.private_mb = procfs.private_mb(meter.pid)
-        time.sleep(min(10, (time.thread_time() - began) / _MEMORY_DUTY))
+        due = [each for each in meters if each.readings < 2 or each.grows]
+        for meter in dict.fromkeys(sorted(due, key=lambda each: each.readings)[:4] + meters[self._memory_turn :][:1]):
+            meter.read_slowly()
+        time.sleep(min(10, (time.thread_time() - began) / (_URGENT_DUTY if due else _MEMORY_DUTY)))

@@ -6,7 +6,7 @@ import os
 import time
 from collections import deque
 from dataclasses import dataclass, field, replace
-from itertools import zip_longest
+from itertools import takewhile, zip_longest
 from operator import sub
 from typing import Any, TypeVar
 
@@ -14,11 +14,13 @@ import msgspec
 
 from ..wire import codes, ring
 from ..wire.debug import dropped
-from ..wire.samples import LoaderFacts, Now, RankFacts, RankTick, Span, StreamView, Sync
+from ..wire.samples import LoaderFacts, Now, OpenFiles, RankFacts, RankTick, Span, StreamView, Sync
 from ..wire.text import printable
 from . import procfs
 from .folding import Folder
 from .frames import RawFrame, Sources
+from .frameworks import framework_of
+from .loop import TrainingLoop
 from .process import RankProcess
 from .workers import Loader, QueueRow
 
@@ -28,6 +30,8 @@ _FEW_STEPS = 3
 _FRESH_NS = (300_000_000, 1_500_000_000)
 _AT_ONCE_US = 500
 _LONG_IN_A_CALL_US = 300_000
+_INTO_A_STALL_NS = 200_000_000
+_FILES_A_TICK = 1000  # counting more takes long, and so is done less often
 _TOTALS = slice(-1 - codes.PHASES, -1)  # of a record or a slot
 
 
@@ -53,6 +57,8 @@ class Claims:
     script: str | None = None
     loaders: list[_Site] = field(default_factory=list)
     window: WindowOutcome | None = None
+    training_sites: list[list[RawFrame]] = field(default_factory=list)
+    inference_sites: list[list[RawFrame]] = field(default_factory=list)
 
 
 @dataclass
@@ -83,6 +89,10 @@ class ProbedRank(RankProcess):
     def __init__(self, pid: int, folder: str) -> None:
         super().__init__(pid, folder)
         self.claims = Claims()
+        self.loop = TrainingLoop(self.sources)
+        # A stall in host time that a stack has shown to be a wait for input: its start, and the loader if any.
+        self.input_stall: tuple[int, int] | None = None
+        self._files_due = 0
         self._loaders: dict[int, Loader] = {}
         self._folder = folder
         self._probed_at = time.time()
@@ -183,11 +193,30 @@ class ProbedRank(RankProcess):
             since_ns, phase, sync = self._accounted_ns(), device.phase, list(device.sync)
             if device.busy and phase in (*codes.HOST_PHASES, *codes.DATA_PHASES):
                 phase = codes.OPTIMIZER  # which stands for all of the GPU's work between steps
+        if self.input_stall and self.input_stall[0] == self._slot[0] and phase == codes.HOST:
+            phase, (loader, worker) = codes.DATA, self._source_of_stall()
         for_us = max(0, time.monotonic_ns() - since_ns) // 1000
         # Before the first batch or forward there are no totals, which the empty tuple says.
         open_us = _durations(self._slot[_TOTALS], self._last[_TOTALS]) or (0,)
         open_us = self._folding.with_held_time(open_us) if began_ns else ()
         return Now(phase, for_us, open_us, _sync(*sync), loader, worker)
+
+    def _source_of_stall(self) -> tuple[int, int]:
+        number = self.input_stall[1] if self.input_stall else -1
+        owing = self.loaders[number].next_worker if number in self.loaders else None
+        return number, -1 if owing is None else owing
+
+    def _open_files(self) -> OpenFiles | None:
+        self._files_due -= 1
+        if self._files_due > 0 or (own := procfs.open_files(self.pid)) is None:
+            return None
+        self._files_due = own.number // _FILES_A_TICK
+        workers = [
+            (number, each.meter.files) for loader in self.loaders.values() for number, each in loader.workers.items()
+        ]
+        every = [own, *(files._replace(worker=number) for number, files in workers if files)]
+        most = max(every, key=lambda each: each.number / max(1, each.limit))
+        return most._replace(kept_at=self.loop.keeps_batch_at()) if most is own and own.shared_memory else most
 
     def tick(self, number: int, detailed: bool) -> RankTick:
         usage = self.meter.usage()
@@ -200,11 +229,14 @@ class ProbedRank(RankProcess):
         if now is not None and now.phase in codes.DATA_PHASES:
             waited_us += now.for_us
         probed_for_s = time.time() - self._probed_at
-        ticks = [loader.tick(detailed, waited_us > 80_000, probed_for_s) for loader in self.loaders.values()]
+        ticks = [
+            loader.tick(detailed, waited_us > 80_000, probed_for_s, self.sources) for loader in self.loaders.values()
+        ]
         loaders = [tick for tick in ticks if tick is not None]
         stream = self._stream_view(now) if now else None
+        files = self._open_files() if now else None
         counts, entered = (self.steps, self.batches), list(self._folding.entered.values())
-        return RankTick(number, *counts, spans, now, usage, loaders, self._allocator_mb, stream, entered)
+        return RankTick(number, *counts, spans, now, usage, loaders, self._allocator_mb, stream, entered, files)
 
     def _stream_view(self, now: Now) -> StreamView | None:
         if (device := self._seen_device()) is None:
@@ -236,7 +268,7 @@ class ProbedRank(RankProcess):
 
     def _take_record(self, record: tuple[int, ...]) -> None:
         last, self._last = self._last, record
-        self.steps, self.batches, flags, synced, items, *sync, loader, worker = record[: _TOTALS.start]
+        self.steps, self.batches, flags, synced, items, inferences, *sync, loader, worker = record[: _TOTALS.start]
         us = _durations(record[_TOTALS], last[_TOTALS])
         steps, batches = max(0, self.steps - last[0]), max(0, self.batches - last[1])
         if record[-1] != last[-1] + 1:
@@ -244,8 +276,15 @@ class ProbedRank(RankProcess):
             return
         if not any(us[codes.DATA : codes.EPOCH_START + 1]) and not items:
             loader = worker = -1
+        if (
+            self.input_stall
+            and self._slot
+            and self._slot[2] + sum(record[_TOTALS]) > self.input_stall[0] + _INTO_A_STALL_NS
+        ):
+            us, (loader, worker), self.input_stall = (0, sum(us[:2]), *us[2:]), self._source_of_stall(), None
         flags |= synced & (codes.LAUNCH | codes.JOINED)
-        self._keep(Span(us, steps, batches, _sync(*sync) if synced else None, loader, worker, items, flags))
+        ended_in = _sync(*sync) if synced else None
+        self._keep(Span(us, steps, batches, ended_in, loader, worker, items, flags, inferences=inferences))
         self._step_us += sum(us)
         if steps or (batches and not self.steps):
             self._recent_steps_us.append(self._step_us)
@@ -264,10 +303,12 @@ class ProbedRank(RankProcess):
             self._spans += self._folding.take(span)
 
     def _take_facts(self, posted: Any) -> None:
-        script = self.claims.script
-        self.claims = _convert(posted, Claims)
-        if self.claims.script != script:
+        old, self.claims = self.claims, _convert(posted, Claims)
+        if self.claims.script != old.script:
             self.sources = Sources(self.pid, self.claims.script)
+        sites = (self.claims.training_sites, self.claims.inference_sites)
+        if sites != (old.training_sites, old.inference_sites):
+            self.loop = TrainingLoop(self.sources, *sites)
         facts = _convert({**posted, "rank": self.facts.rank, "pid": self.pid}, RankFacts)
         facts.problems = [printable(problem) for problem in facts.problems]
         facts.killed_workers = [(pid, number, printable(name)) for pid, number, name in facts.killed_workers]
@@ -275,6 +316,7 @@ class ProbedRank(RankProcess):
             group.name, group.description = printable(group.name), printable(group.description)[:60]
         for loader, site in zip(facts.loaders, self.claims.loaders, strict=True):
             self._place(loader, site)
+        self._place_lines(facts)
         try:
             facts.cores = len(os.sched_getaffinity(self.pid))
         except OSError:
@@ -282,6 +324,16 @@ class ProbedRank(RankProcess):
             facts.cores = self.facts.cores
         self.facts_changed |= facts != self.facts
         self.facts = facts
+
+    def _place_lines(self, facts: RankFacts) -> None:
+        sources, training = self.sources, self.claims.training_sites
+        facts.framework = framework_of(frame for site in training for frame in sources.frames(site))
+        facts.evaluates_at = list(dict.fromkeys(filter(None, map(sources.place, self.claims.inference_sites))))
+        facts.collects_at = sources.placed(facts.collects_at)
+        for switch in facts.switches:
+            switch.where = sources.placed(switch.where)
+        if facts.unsynced and training:
+            facts.unsynced.where = sources.place(training[-1])
 
     def _take_passes(self) -> None:
         passes = self.ring.passes(len(self.facts.loaders)) if self.ring else []
@@ -294,11 +346,8 @@ class ProbedRank(RankProcess):
 
     def _place(self, loader: LoaderFacts, site: _Site) -> None:
         loader.dataset, loader.sampler = printable(loader.dataset), printable(loader.sampler)
-        known = next((each for each in self.facts.loaders if each.id == loader.id), None)
-        if known is not None:
-            loader.where = known.where
-        elif (frame := self.sources.innermost(site.stack)) is not None:
-            loader.where = self.sources.with_source(frame)
+        loader.where = self.sources.place(site.stack)
+        loader.maker = framework_of(takewhile(lambda frame: not frame.user, self.sources.frames(site.stack)))
 
     def _take_queues(self, queues: _Queues) -> None:
         self._allocator_mb = queues.allocator_mb

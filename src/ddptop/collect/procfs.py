@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import os
+import resource
 import stat
 import time
 from typing import NamedTuple
 
-from ..wire.debug import dropped
-from ..wire.samples import Usage
+from ..wire.debug import dropped, ignoring
+from ..wire.samples import OpenFiles, Usage
 from ..wire.text import printable
 
 _TICKS_PER_S = os.sysconf("SC_CLK_TCK")
 _PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
 GONE = Usage("X")
+_FEW_FILES = 64
 
 
 def read(path: str) -> bytes:
@@ -62,6 +64,19 @@ def descends_from(pid: int, ancestor: int) -> bool:
     return pid == ancestor
 
 
+def children(pid: int) -> list[int]:
+    """Those of its main thread."""
+    return list(map(int, read(f"/proc/{pid}/task/{pid}/children").split()))
+
+
+def open_files(pid: int) -> OpenFiles | None:
+    with ignoring(OSError):
+        fds, limit = os.listdir(f"/proc/{pid}/fd"), resource.prlimit(pid, resource.RLIMIT_NOFILE)[0]
+        links = [os.readlink(f"/proc/{pid}/fd/{fd}") for fd in fds[len(fds) * 3 // 4 :][:3] if len(fds) > _FEW_FILES]
+        return OpenFiles(len(fds), limit, -1, any(each.startswith("/dev/shm/torch_") for each in links))
+    return None
+
+
 def write_calls(pid: int) -> int:
     fields = read(f"/proc/{pid}/io").split()
     return int(fields[7]) if len(fields) > 7 else 0
@@ -104,11 +119,24 @@ class Meter:
         first = stat_of(pid)
         self.started = first.started if first else -1
         self.private_mb: int | None = None
+        self.copied_mb = 0  # of its parent's memory, since the first reading
+        self.files: OpenFiles | None = None
+        self.readings, self.grows = 0, False
+        self._shared_mb: int | None = None
         self._is_rank = is_rank
         self._last: tuple[float, int, int | None] | None = None
 
     def alive(self) -> bool:
         return is_alive(self.pid, self.started)
+
+    def read_slowly(self) -> None:
+        """Take the readings that cost more for a large process."""
+        private, anonymous = private_mb(self.pid), self._anonymous_mb()
+        self.private_mb, self.files, before = private, open_files(self.pid), self.copied_mb
+        if private is not None and anonymous is not None:
+            self._shared_mb = anonymous - private if self._shared_mb is None else self._shared_mb
+            self.copied_mb = max(before, self._shared_mb - (anonymous - private))
+        self.readings, self.grows = self.readings + 1, self.copied_mb > before + 1
 
     def usage(self) -> Usage:
         now = stat_of(self.pid)

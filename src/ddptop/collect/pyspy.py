@@ -70,14 +70,19 @@ def executable() -> str | None:
 
 def dump(pid: int) -> list[RawFrame]:
     """The stack of the thread that trains or fetches, innermost frame first."""
+    main, *stacks = dump_threads(pid)
+    if main[0][2] == "_engine_run_backward":  # on CUDA, backward's Python code runs on autograd's thread
+        return next((each for each in stacks if _is_called_from_native_code(each)), []) + main
+    return main
+
+
+def dump_threads(pid: int) -> list[list[RawFrame]]:
+    """The stack of each thread, that one first."""
     threads = _decode(_run(["dump", "--json"], pid, _LIMIT_S), list[_Thread])
     stacks = [[frame.raw() for frame in thread.frames] for thread in threads if thread.frames]
     if not stacks:
         raise SpyFailed("no Python thread")
-    main = max(stacks, key=_importance)
-    if main[0][2] == "_engine_run_backward":  # on CUDA, backward's Python code runs on autograd's thread
-        return next((each for each in stacks if each is not main and _is_called_from_native_code(each)), []) + main
-    return main
+    return sorted(stacks, key=_importance, reverse=True)
 
 
 def _is_called_from_native_code(stack: Sequence[RawFrame]) -> bool:
@@ -99,6 +104,11 @@ def whole_numbers(pid: int, function: str, names: Sequence[str]) -> list[int] | 
 
 def record(pid: int, seconds: int) -> list[list[RawFrame]]:
     """A burst of that thread's stacks."""
+    return next(iter(record_threads(pid, seconds)), [])
+
+
+def record_threads(pid: int, seconds: int) -> list[list[list[RawFrame]]]:
+    """A burst of each thread's stacks, that one first."""
     with _scratch_file() as file:
         options = ["record", "--idle", "--format=speedscope", f"--rate={RATE_HZ}", f"--duration={seconds}"]
         _run([*options, "--output", f"/proc/self/fd/{file.fileno()}"], pid, 2 * seconds + _LIMIT_S, file.fileno())
@@ -108,7 +118,7 @@ def record(pid: int, seconds: int) -> list[list[RawFrame]]:
         [[frames[index] for index in reversed(sample)] for sample in profile.samples if sample]
         for profile in result.profiles
     ]
-    return max(threads, key=lambda samples: max(map(_importance, samples), default=-1), default=[])
+    return sorted(threads, key=lambda samples: max(map(_importance, samples), default=-1), reverse=True)
 
 
 def _scratch_file() -> IO[bytes]:

@@ -3,56 +3,45 @@
 from __future__ import annotations
 
 import math
-import random
 import time
 from collections import Counter
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from functools import partial
-from typing import NamedTuple, TypeVar
-
-import msgspec
 
 from ..wire import codes
-from ..wire.debug import dropped
-from ..wire.frames import own_frame
-from ..wire.samples import Flight, Frame, Lines, Stack, Sync
-from . import pyspy
+from ..wire.samples import Flight, Lines, Stack, Standing
+from . import pyspy, questions
 from .background import in_thread
-from .frames import RawFrame, is_fetching, op_of, phase_of
 from .probed import ProbedRank
 from .process import Process, RankProcess
+from .sampler import Sampler, Target
 
 _MAX_DUMPS = 4  # at a time
-_MAX_BURSTS = 3
-_BURST_S = 2
+_MAX_BURSTS = 4
 _STALL_S = 0.3  # at least
 _FLIGHT_AFTER_S = 3
 
-T = TypeVar("T")
-Sample = Stack | Lines | Flight
-
-
-class Target(NamedTuple):
-    rank: int
-    loader: int = -1
-    worker: int = -1
+Sample = Stack | Lines | Flight | Standing
 
 
 class Stacks:
     def __init__(self, has_probe: bool) -> None:
-        self.notice = ""
-        self._has_probe = has_probe
-        self._inside = False
-        self._failures = 0
+        self._sampler = Sampler(has_probe)
+        self._failure = ""
         self._jobs: dict[tuple[str, Target], Future[Sample | None]] = {}
         self._wanted: dict[Target, int | None] = {}  # and the start of the stall that each is to show
         self._next_dump_s: dict[int, float] = {}  # by rank: how far into its stall
         self._stall_s: dict[int, tuple[float, bool | None]] = {}  # and whether its GPU had work
         self._next_flight_s: dict[int, float] = {}
+        self._next_standing_s: dict[int, float] = {}
         self._bursts: Counter[Target] = Counter()
         self._next_burst: dict[Target, float] = {}
         self._focus: dict[Target, tuple[float, bool]] = {}
+
+    @property
+    def notice(self) -> str:
+        return self._sampler.notice or self._failure
 
     def want_all(self, ranks: Mapping[int, RankProcess]) -> None:
         self._wanted.update(dict.fromkeys(map(Target, ranks)))
@@ -70,14 +59,18 @@ class Stacks:
                 self._watch_for_stall(number, rank)
         for target in list(self._wanted):
             if self._running("dump") < _MAX_DUMPS:
-                self._start("dump", target, ranks, partial(self._dump, self._wanted.pop(target)))
+                self._start("dump", target, ranks, partial(self._sampler.dump, self._wanted.pop(target)))
         now = time.monotonic()
         for target, (until, urgent) in sorted(self._focus.items(), key=lambda item: self._bursts[item[0]]):
             if now > until:
                 del self._focus[target]
                 continue
             due = (urgent or self._bursts[target] < 3) and now >= self._next_burst.get(target, 0)
-            if due and self._running("burst") < _MAX_BURSTS and self._start("burst", target, ranks, self._burst):
+            if (
+                due
+                and self._running("burst") < _MAX_BURSTS
+                and self._start("burst", target, ranks, self._sampler.burst)
+            ):
                 self._bursts[target] += 1
                 self._next_burst[target] = now + (0 if self._bursts[target] < 6 else 15)
 
@@ -86,12 +79,12 @@ class Stacks:
         samples = []
         for future in map(self._jobs.pop, done):
             if (error := future.exception()) is not None:  # it costs that stack, and not the collector
-                self.notice = f"A stack could not be taken: {error!r}."
+                self._failure = f"A stack could not be taken: {error!r}."
             elif (taken := future.result()) is not None:
                 samples.append(taken)
         for sample in samples:
             if isinstance(sample, Stack) and sample.stall_age_us is not None and sample.age_us is not None:
-                now_us = time.monotonic_ns() // 1000  # `_dump` left minus each moment there
+                now_us = time.monotonic_ns() // 1000  # the sampler left minus each moment there
                 sample.stall_age_us, sample.age_us = sample.stall_age_us + now_us, sample.age_us + now_us
         return samples
 
@@ -111,6 +104,7 @@ class Stacks:
         if stalled_s < earlier_s or rank.gpu_busy != was_busy:
             self._next_dump_s.pop(number, None)
             self._next_flight_s.pop(number, None)
+            self._next_standing_s.pop(number, None)
         self._stall_s[number] = stalled_s, rank.gpu_busy
         if stalled_s < _STALL_S:
             return
@@ -132,7 +126,10 @@ class Stacks:
         if stalled_s >= self._next_flight_s.get(number, _FLIGHT_AFTER_S) and rank.facts.groups:
             # On CUDA a collective can end with no mark to show it, so an old dump proves nothing.
             self._next_flight_s[number] = 1.2 * stalled_s if rank.facts.on_device else math.inf
-            self._jobs["flight", Target(number)] = in_thread(lambda: _flight(number, rank))
+            self._jobs["flight", Target(number)] = in_thread(lambda: questions.flight(number, rank))
+        if stalled_s >= self._next_standing_s.get(number, _FLIGHT_AFTER_S) and rank.facts.groups:
+            self._next_standing_s[number] = 4 * stalled_s
+            self._jobs["standing", Target(number)] = in_thread(lambda: questions.standing(number, rank))
 
     def _running(self, kind: str) -> int:
         return sum(key[0] == kind and not future.done() for key, future in self._jobs.items())
@@ -153,87 +150,3 @@ class Stacks:
             return False
         self._jobs[kind, target] = in_thread(lambda: take(target, process, rank))
         return True
-
-    def _dump(self, since_ns: int | None, target: Target, process: Process, rank: RankProcess) -> Stack | None:
-        began_ns, gpu_busy = time.monotonic_ns(), isinstance(rank, ProbedRank) and process is rank and rank.gpu_busy
-        origin, raw = "py-spy", self._spy(process, rank, lambda: [pyspy.dump(process.pid)])
-        if raw is None:
-            origin, raw = "inside", [_stack_inside(process)]
-        if not raw[0] or (since_ns is not None and not (isinstance(rank, ProbedRank) and rank.is_still(since_ns))):
-            return None  # the stall ended first, so the stack may show something else
-        stack = Stack(target.rank, rank.sources.stack(raw[0]), target.worker, target.loader, origin)
-        if since_ns is not None:
-            stack.stall_age_us, stack.age_us, stack.gpu_busy = -since_ns // 1000, -began_ns // 1000, bool(gpu_busy)
-        return stack
-
-    def _burst(self, target: Target, process: Process, rank: RankProcess) -> Lines | None:
-        sources = rank.sources
-        samples = self._samples(process, rank)
-        counts: Counter[tuple[int, Frame]] = Counter()
-        for gpu_busy, raw in samples:
-            phase = codes.GPU_WORK if gpu_busy else phase_of(raw) if target.worker < 0 else codes.DATA
-            # An idle worker, or a rank that waits for one, is at no line that makes data slow.
-            if (phase != codes.DATA or is_fetching(raw)) and (frame := sources.innermost(raw)) is not None:
-                counts[phase, frame] += 1
-        top = [(phase, sources.with_source(frame), count) for (phase, frame), count in counts.most_common(12)]
-        return Lines(target.rank, len(samples), top, target.worker, target.loader) if samples else None
-
-    def _samples(self, process: Process, rank: RankProcess) -> list[tuple[bool, list[RawFrame]]]:
-        """Stacks, each with whether the GPU had work at that moment. Only the probe can tell that."""
-        if isinstance(rank, ProbedRank) and process is rank and rank.gpu_busy is not None:
-            return _repeated(lambda: _answer(rank, "sample", tuple[bool, list[RawFrame]]))
-        stacks = self._spy(process, rank, lambda: pyspy.record(process.pid, _BURST_S))
-        return [(False, raw) for raw in (_repeated(lambda: _stack_inside(process)) if stacks is None else stacks)]
-
-    def _spy(
-        self, process: Process, rank: RankProcess, take: Callable[[], list[list[RawFrame]]]
-    ) -> list[list[RawFrame]] | None:
-        """py-spy's stacks, or None to take them from inside the process."""
-        if self._inside or (self._has_probe and not rank.sources.is_utf8):  # py-spy drops other files' frames
-            return None
-        try:
-            stacks = take()
-        except pyspy.SpyUnavailable as error:
-            self._fall_back(str(error))
-        except pyspy.SpyFailed as error:
-            self._failures += process.meter.alive()
-            if self._failures >= 5:
-                self._fall_back(f"py-spy keeps failing ({error}).")
-        else:
-            self._failures = 0
-            return stacks
-        return None
-
-    def _fall_back(self, reason: str) -> None:
-        if not self._has_probe:
-            return
-        self._inside = True
-        self.notice = f"{reason} Until then stacks come from inside the job, which is silent while the GIL is held."
-
-
-def _repeated(take: Callable[[], T | None]) -> list[T]:
-    samples, deadline = [], time.monotonic() + _BURST_S
-    while time.monotonic() < deadline and (sample := take()):
-        samples.append(sample)
-        time.sleep(random.uniform(0, 2 / pyspy.RATE_HZ))
-    return samples
-
-
-def _answer(process: Process, op: str, kind: type[T], timeout_s: float = 1) -> T | None:
-    try:
-        return msgspec.convert(process.ask(op, timeout_s), kind)
-    except msgspec.ValidationError:
-        dropped()
-        return None
-
-
-def _stack_inside(process: Process) -> list[RawFrame]:
-    return _answer(process, "stack", list[RawFrame]) or []
-
-
-def _flight(number: int, rank: ProbedRank) -> Flight | None:
-    since_ns, entries = rank.since_ns, _answer(rank, "flight", list[tuple[int, int, str, list[RawFrame]]], timeout_s=2)
-    if entries is None or since_ns is None or not rank.is_still(since_ns):
-        return None
-    called_at = own_frame(rank.sources.stack(entries[0][3])) if entries else None
-    return Flight(number, [Sync(group, seq, op_of(name)) for group, seq, name, _ in entries], called_at)

@@ -5,10 +5,14 @@ from __future__ import annotations
 import time
 from collections import deque
 
+import msgspec
+
 from ..wire import codes, ring
 from ..wire.debug import dropped
-from ..wire.samples import LoaderTick, SlowFetch, WorkerRow
+from ..wire.samples import Held, LoaderTick, SlowFetch, WorkerRow
+from ..wire.text import printable
 from . import procfs
+from .frames import Sources
 from .process import Process
 
 QueueRow = tuple[int, int, int, int, int]  # id, pid, outstanding, parked, not yet begun
@@ -17,12 +21,18 @@ _SLOW_FACTOR = 4
 _SLOW_FLOOR_US = 20_000
 
 
+class _Inspection(msgspec.Struct):
+    generators: list[tuple[str, Held]] = []  # those in use, by a hash of their state after the first fetch
+    largest: Held | None = None
+
+
 class Worker(Process):
     def __init__(self, queue: QueueRow, folder: str) -> None:
         super().__init__(queue[1], folder, ring.WORKER)
         self.queue = queue
         self.state = codes.STARTING
         self.since_ns: int | None = None
+        self.inspection: _Inspection | None = None
 
     def fetches(self) -> list[tuple[int, ...]]:
         try:
@@ -30,8 +40,10 @@ class Worker(Process):
             if slot is None or self.ring is None:
                 return []
             self.since_ns, self.state, _ = slot
+            if self.inspection is None:
+                self.inspection = msgspec.convert(self.ring.news(ring.FACTS), _Inspection | None)
             return self.ring.take(slot)
-        except ring.DamagedRing:
+        except (ring.DamagedRing, msgspec.ValidationError):
             dropped()
             self.state = codes.UNKNOWN
             return []
@@ -60,6 +72,8 @@ class Loader:
         self._folder = folder
         self._tick = LoaderTick(number)
         self._changed = False
+        self._inspected = False
+        self._copied_mb = 0
         self._recent_us: deque[int] = deque(maxlen=32)
 
     def update(self, queues: list[QueueRow], next_worker: int) -> None:
@@ -84,7 +98,7 @@ class Loader:
         for worker in self.workers.values():
             worker.open_ring()
 
-    def tick(self, detailed: bool, starved: bool, probed_for_s: float) -> LoaderTick | None:
+    def tick(self, detailed: bool, starved: bool, probed_for_s: float, sources: Sources) -> LoaderTick | None:
         for number, worker in self.workers.items():
             self._drain(number, worker)
         tick, self._tick = self._tick, LoaderTick(self._tick.id)
@@ -95,7 +109,24 @@ class Loader:
         busy = [worker for worker in self.workers.values() if worker.state == codes.FETCHING]
         if starved and busy:
             tick.mount = procfs.mount_in_use(min(busy, key=lambda worker: worker.since_ns or 0).pid)
-        return tick if tick.workers is not None or tick.fetch_us else None
+        copied_mb = sum([worker.meter.copied_mb for worker in self.workers.values()])
+        if copied_mb != self._copied_mb:
+            tick.copied_mb = self._copied_mb = copied_mb
+        if not self._inspected:
+            self._compare_datasets(tick, sources)
+        return None if tick == LoaderTick(tick.id) else tick
+
+    def _compare_datasets(self, tick: LoaderTick, sources: Sources) -> None:
+        def placed(held: Held) -> Held:
+            return Held(printable(held.name)[:80], sources.placed(held.where), held.items)
+
+        seen = [worker.inspection for worker in self.workers.values() if worker.inspection]
+        if seen and len(seen) >= min(2, len(self.workers)):
+            self._inspected, tick.largest = True, seen[0].largest and placed(seen[0].largest)
+            shared = [
+                held for state, held in seen[0].generators if len(seen) > 1 and (state, held) in seen[1].generators
+            ]
+            tick.generator = placed(shared[0]) if shared else None
 
     def _drain(self, number: int, worker: Worker) -> None:
         tick = self._tick

@@ -10,11 +10,13 @@ from ..wire.debug import Contained
 from . import (
     comm_bound,
     data_parallel,
+    debug_mode,
     duplicate_data,
     hang,
     host_pause,
     idle_gpu,
     memory,
+    open_files,
     pipeline,
     repeated_order,
     shared_gpu,
@@ -23,16 +25,19 @@ from . import (
     slowdown,
     throttled_gpu,
     unexplained,
+    unsynced_gradients,
 )
 from .finding import SEVERITIES, Finding
 
-_FAULTS = (hang, duplicate_data, repeated_order, memory, shared_gpu)
+_FAULTS = (hang, duplicate_data, repeated_order, unsynced_gradients, debug_mode, memory, open_files, shared_gpu)
 _SLOWDOWNS = (slow_input, slow_compute, pipeline, host_pause, comm_bound, data_parallel, idle_gpu, throttled_gpu)
+_NEAR_LINES = 3
 # A finding on the left explains those on the right, where they blame the same ranks.
 _EXPLAINS = {
     "hang": ("slow-input", "host-pause", "slow-compute", "idle-gpu"),
     "throttled-gpu": ("slow-compute",),
     "shared-gpu": ("slow-compute",),
+    "debug-mode": ("slow-compute", "idle-gpu"),
 }
 
 
@@ -56,7 +61,7 @@ class Diagnosis:
 def diagnose(snapshot: Snapshot) -> Diagnosis:
     rules = _FAULTS + _slowdowns(snapshot) if slowdown.has_settled(snapshot) else _FAULTS
     failures = dict(snapshot.failures)
-    findings = _merged(_checked(snapshot, rules, failures))
+    findings = _with_provoked_gc(_merged(_checked(snapshot, rules, failures)))
     with Contained(failures, "the rule unexplained"):
         findings += unexplained.check(snapshot, findings) if slowdown.has_settled(snapshot) and not failures else ()
     findings.sort(
@@ -90,7 +95,7 @@ def suspects(diagnosis: Diagnosis) -> dict[tuple[int, int, int], bool]:
         suspect: finding.reaches("warning")
         for finding in reversed(findings)
         if finding.where is None or finding.reaches("warning")
-        if (finding.recent_cost or finding.cost or 1) > 2 * slowdown.INFO
+        if (finding.recent_cost or finding.cost or 1) > slowdown.INFO * (1 if finding.name == "host-pause/code" else 2)
         for suspect in finding.suspects
     }
 
@@ -98,6 +103,26 @@ def suspects(diagnosis: Diagnosis) -> dict[tuple[int, int, int], bool]:
 def _slowdowns(snapshot: Snapshot) -> tuple[ModuleType, ...]:
     """In a stack, a wait for the GPU looks like a pause on the host, and a wait for peers like backward."""
     return (slow_input, throttled_gpu) if not snapshot.job.can.time_phases else _SLOWDOWNS
+
+
+def _with_provoked_gc(findings: list[Finding]) -> list[Finding]:
+    """Collections that begin at a line which is slow itself are a part of that line's cost."""
+    gc = next((each for each in findings if each.name == "host-pause/gc" and "provoked_at" in each.evidence), None)
+    if gc is None or (at := gc.where) is None:
+        return findings
+    for own in findings:
+        near = own.where and own.where.file == at.file and abs(own.where.line - at.line) <= _NEAR_LINES
+        if near and own is not gc and own.code in ("host-pause", "slow-input"):
+            cost = (own.cost or 0) + (gc.cost or 0)
+            merged = replace(
+                own,
+                cost=cost,
+                severity=max(own.severity, gc.severity, slowdown.severity_of(cost), key=SEVERITIES.index),
+                summary=f"{own.summary} The garbage collection that it provokes adds {gc.cost or 0:.0%}.",
+                evidence={**own.evidence, "gc_s": gc.evidence["paused_s"]},
+            )
+            return [merged if each is own else each for each in findings if each is not gc]
+    return findings
 
 
 def _merged(findings: list[Finding]) -> list[Finding]:

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 
 from ..model.snapshot import Rank, Snapshot
-from ..wire.samples import LoaderFacts
-from . import words
+from ..wire.samples import Held, LoaderFacts
+from . import settings, words
 from .finding import Finding
 
 Members = list[tuple[Rank, LoaderFacts]]
@@ -24,7 +24,7 @@ def check(snapshot: Snapshot) -> Iterator[Finding]:
         # Tensor-parallel and pipeline ranks share batches on purpose.
         if rank.facts.replicas is not None or not rank.facts.model_parallel:
             same_batches[facts.where, facts.dataset, rank.facts.replicas, hashes].append((rank, facts))
-        if facts.iterable and _copies_among_workers(facts) > 1:
+        if _copies_among_workers(facts) > 1:
             repeating[facts.where].append((rank, facts))
     by_site: defaultdict[object, list[Members]] = defaultdict(list)
     for members in same_batches.values():
@@ -32,10 +32,11 @@ def check(snapshot: Snapshot) -> Iterator[Finding]:
             by_site[members[0][1].where].append(members)
     yield from (_across_ranks(snapshot, sets) for sets in by_site.values())
     yield from (_across_workers(snapshot, members) for members in repeating.values())
+    yield from _one_generator(snapshot, repeating.keys())
 
 
 def _candidates(snapshot: Snapshot) -> Members:
-    """In a healthy job, the first batches all differ, and that rules out every loader but the streams."""
+    """In a healthy job, the first batches all differ, and that rules the loader out."""
     hashed = [
         (rank, facts, facts.passes[0].hashes[0])
         for rank in snapshot.ranks.values()
@@ -43,7 +44,7 @@ def _candidates(snapshot: Snapshot) -> Members:
         if facts.passes and facts.passes[0].hashes
     ]
     counts = Counter([first for _, _, first in hashed])
-    return [(rank, facts) for rank, facts, first in hashed if facts.iterable or counts[first] > 1]
+    return [(rank, facts) for rank, facts, first in hashed if counts[first] > 1 or _copies_among_workers(facts) > 1]
 
 
 def _copies_among_workers(facts: LoaderFacts) -> int:
@@ -64,12 +65,11 @@ def _across_ranks(snapshot: Snapshot, sets: list[Members]) -> Finding:
     rank, facts = sets[0][0]
     copies = len({each.number for each, _ in sets[0]})
     culprits = sorted({each.number for members in sets for each, _ in members})
-    made = words.at(facts.where, " made at ")
     return Finding(
         "duplicate-data",
         "across-ranks",
         "warning",
-        f"{words.ranks_do(culprits, 'gets')} the same batches from the DataLoader{made}, "
+        f"{words.ranks_do(culprits, 'gets')} the same batches from {settings.loader(facts)}, "
         f"so {copies - 1}/{copies} of that work is wasted.",
         _sharing_fix(rank, facts),
         culprits,
@@ -89,6 +89,8 @@ def _sharing_fix(rank: Rank, facts: LoaderFacts) -> str:
         return f"Split the stream by {by} inside the dataset."
     if facts.sampler == "DistributedSampler":
         return f"Check the sampler's rank and num_replicas, and that {facts.dataset} does not ignore the index."
+    if rank.facts.framework == "lightning":
+        return "Leave use_distributed_sampler on in the Trainer, or pass the DataLoader a DistributedSampler."
     within = ", with the data-parallel group's num_replicas and rank" if rank.facts.model_parallel else ""
     return f"Pass sampler=DistributedSampler(dataset) to the DataLoader{words.at(facts.where, ' made at ')}{within}."
 
@@ -96,16 +98,52 @@ def _sharing_fix(rank: Rank, facts: LoaderFacts) -> str:
 def _across_workers(snapshot: Snapshot, members: Members) -> Finding:
     rank, facts = members[0]
     copies = _copies_among_workers(facts)
+    generator = None if facts.iterable or not (loader := rank.loader(facts.id)) else loader.state.generator
     return Finding(
         "duplicate-data",
         "across-workers",
         "warning",
-        f"{copies} workers of the DataLoader{words.at(facts.where, ' made at ')} yield the same batches, "
+        f"{copies} workers of {settings.loader(facts)} yield the same batches, "
         f"so each sample of {facts.dataset} is used {copies} times an epoch.",
-        f"In {facts.dataset}.__iter__, take only this worker's share, by torch.utils.data.get_worker_info().",
+        f"In {facts.dataset}.__iter__, take only this worker's share, by torch.utils.data.get_worker_info()."
+        if facts.iterable
+        else _seeding_fix(generator),
         sorted({each.number for each, _ in members}),
         list(range(facts.num_workers or 0)),
         _wasted(snapshot, rank, facts, copies),
-        facts.where,
+        (generator and generator.where) or facts.where,
         {"batches_compared": len(facts.passes[0].hashes), "copies": copies},
     )
+
+
+def _one_generator(snapshot: Snapshot, told: Container[object]) -> Iterator[Finding]:
+    """The samples differ, but each worker augments them with the same numbers. A stream may share one on purpose."""
+    by_site: defaultdict[object, list[tuple[int, LoaderFacts, Held]]] = defaultdict(list)
+    for rank in snapshot.ranks.values():
+        for facts, generator in ((each.facts, each.state.generator) for each in rank.loaders):
+            if (
+                generator
+                and not facts.iterable
+                and facts.where not in told
+                and any(each.trained for each in facts.passes)
+            ):
+                by_site[facts.where].append((rank.number, facts, generator))
+    for members in by_site.values():
+        _, facts, generator = members[0]
+        yield Finding(
+            "duplicate-data",
+            "across-workers",
+            "warning",
+            f"The workers of {settings.loader(facts)} all draw the same random numbers from {generator.name}"
+            f"{words.at(generator.where)}.",
+            _seeding_fix(generator),
+            sorted({number for number, _, _ in members}),
+            list(range(facts.num_workers or 0)),
+            where=generator.where or facts.where,
+            evidence={"generator": generator.name, "dataset": facts.dataset},
+        )
+
+
+def _seeding_fix(generator: Held | None) -> str:
+    name = generator.name if generator else "the dataset's random generator"
+    return f"Seed {name} in a worker_init_fn, from get_worker_info().seed, which differs for each worker and epoch."

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from ..model.snapshot import Snapshot
@@ -11,7 +11,7 @@ from ..model.state import Position, Standstill
 from ..model.waits import chain_ends
 from ..wire import codes
 from ..wire.samples import Frame
-from . import gpu_faults, slowdown, words
+from . import gpu_faults, parting, rendezvous, slowdown, words
 from .finding import Finding
 
 _START_UP_US = 60_000_000  # downloads, rendezvous and communicator set-up are slow and silent
@@ -28,6 +28,7 @@ class _Verdict(NamedTuple):
     summary: str
     fix: str
     where: Frame | None = None
+    evidence: Mapping[str, object] = {}
 
 
 def check(snapshot: Snapshot) -> Iterator[Finding]:
@@ -35,7 +36,8 @@ def check(snapshot: Snapshot) -> Iterator[Finding]:
     if still is None:
         return
     waiters = [each for each in still.positions if each.waiting and each.for_us >= still.threshold_us]
-    verdict = _stopped(still) or _stuck_worker(still) or _absent(still, waiters) or _left_behind(waiters)
+    verdict = _stopped(still) or _unfilled(snapshot) or _stuck_worker(still)
+    verdict = verdict or _with_reason(snapshot, still, _absent(still, waiters)) or _left_behind(waiters)
     verdict = verdict or _on_the_gpu(snapshot, still, waiters) or _all_waiting(snapshot, still, waiters)
     verdict = verdict or _frozen_alone(still, waiters)
     if verdict is None:
@@ -48,7 +50,7 @@ def check(snapshot: Snapshot) -> Iterator[Finding]:
     least = "at least " if not snapshot.job.can.time_phases else ""  # it may have begun before anyone watched
     lead = f"Hung for {least}{words.duration(still.for_us)}{' before it ended' if snapshot.ended else ''}."
     chain = ""
-    if victims and verdict.cause not in (None, "mismatched-collective", "transport"):
+    if victims and verdict.cause not in (None, "mismatched-collective", "transport", "rendezvous"):
         calls = {words.collective(each.waiting) for each in victims if each.waiting}
         where = " or ".join(sorted(calls)) if len(calls) <= 2 else "collectives"
         chain = f" {words.ranks_do([each.rank for each in victims], 'waits')} in {where}."
@@ -67,6 +69,7 @@ def check(snapshot: Snapshot) -> Iterator[Finding]:
             "hung_for_s": round(still.for_us / 1e6, 1),
             "timeout_in_s": None if left_s is None else round(left_s),
             "collectives": [_describe(snapshot, members) for members in _by_collective(waiters)[:8]],
+            **verdict.evidence,
             **gpu_faults.evidence(faulty),
         },
     )
@@ -76,7 +79,7 @@ def _with_hardware(
     snapshot: Snapshot, still: Standstill, verdict: _Verdict
 ) -> tuple[_Verdict, list[gpu_faults.Faulty]]:
     """A fault of a culprit's GPU explains the hang, and so does any GPU's where no rank is to blame."""
-    if verdict.cause in ("stuck-worker", "uneven-inputs", "mismatched-collective"):
+    if verdict.cause in ("stuck-worker", "uneven-inputs", "mismatched-collective", "rendezvous"):
         return verdict, []
     suspects = {each.rank: each for each in verdict.culprits or still.positions}
     began_us = still.at_us - max(each.for_us for each in still.positions)
@@ -101,6 +104,34 @@ def _stopped(still: Standstill) -> _Verdict | None:
         "Resume it with `kill -CONT PID`, or detach the debugger.",
         stopped[0].where,
     )
+
+
+def _unfilled(snapshot: Snapshot) -> _Verdict | None:
+    if (found := rendezvous.unfilled(snapshot)) is None or not found.hung:
+        return None
+    evidence = {"world_size": snapshot.world_size, "missing": found.missing}
+    return _Verdict(
+        "rendezvous", list(map(Position, found.missing)), found.sentence, found.fix, found.present[0].where, evidence
+    )
+
+
+def _with_reason(snapshot: Snapshot, still: Standstill, verdict: _Verdict | None) -> _Verdict | None:
+    """A rank that has failed or finished may be frozen in its clean-up, which is not what to mend."""
+    if verdict is None or verdict.cause != "missing-rank":
+        return verdict
+    found = parting.explain(snapshot, still.positions)
+    if found is None or found.culprits != verdict.culprits:
+        return verdict
+    if found.why == "left-loop" and not (found.culprits[0].standing and found.culprits[0].standing.leaves_at):
+        return verdict
+    return _parted(verdict, found)
+
+
+def _parted(verdict: _Verdict, found: parting.Parting | None) -> _Verdict:
+    if found is None:
+        return verdict._replace(evidence={"why": None})
+    summary, evidence = f"{found.sentence} {verdict.summary}", {"why": found.why, **found.evidence}
+    return _Verdict(verdict.cause, found.culprits, summary, found.fix, found.where, evidence)
 
 
 def _is_frozen(still: Standstill, position: Position) -> bool:
@@ -266,8 +297,12 @@ def _all_waiting(snapshot: Snapshot, still: Standstill, waiters: list[Position])
     # Groups that each have all their members in one collective do not contradict each other.
     at_odds = len(set(groups)) < len(groups) or any(each.waits_for for each in waiters)
     if len(camps) > 1 and at_odds and not (sampled and ops & {"send", "recv"}):
-        short = _ran_out(still, waiters)
-        return _uneven(short) if short else _mismatched(camps)
+        found, short = parting.explain(snapshot, waiters), _ran_out(still, waiters)
+        if short and (found is None or found.why == "left-loop"):
+            return _uneven(short)
+        verdict = _mismatched(camps)
+        others = [each for each in waiters if each not in verdict.culprits]
+        return _parted(verdict, found or (parting.extra_collective(verdict.culprits, others) if others else None))
     unsure = not all(each.warm for each in waiters) or (sampled and ops <= {"wait", "rendezvous"})
     if unsure and still.for_us < _START_UP_US:
         return None

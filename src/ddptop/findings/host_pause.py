@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator
 
 from ..model import causes
 from ..model.snapshot import Rank, Snapshot
 from ..model.totals import Incident
-from ..wire import codes
+from ..wire import codes, roles
+from ..wire.frames import own_frame
 from ..wire.samples import Frame
-from . import slowdown, words
+from . import lone_evaluation, settings, slowdown, words
 from .finding import Finding, Severity
 from .slowdown import Slowdown
 
@@ -19,8 +21,8 @@ _KINDS = (
     ("compile", "compile", causes.COMPILE, codes.COMPILE),
 )
 _SAVING = ("/torch/serialization.py", "/torch/distributed/checkpoint/", "/safetensors/")
-_LONG_US = 5_000_000
 _WORTH_NAMING_US = 1_000_000
+_SAMPLED = 8  # ranks at most
 
 
 def check(snapshot: Snapshot) -> Iterator[Finding]:
@@ -31,74 +33,92 @@ def check(snapshot: Snapshot) -> Iterator[Finding]:
         # A long pause in progress is worth showing however long the run has been.
         if cost.level < slowdown.INFO and not snapshot.standstill:
             continue
+        lost_us = cost.lost_us(cause)
+        if name == "code" and any((lone_us := lone_evaluation.lost_us(cost)).values()):
+            lost_us = {number: max(0, us - lone_us[number]) for number, us in lost_us.items()}
+            portion = max(lone_us.values()) / (max(lone_us.values()) + max(lost_us.values()))
+            if cost.level * portion >= slowdown.INFO:
+                yield lone_evaluation.finding(snapshot, cost.scaled(portion), lone_us)
+            cost = cost.scaled(1 - portion)
         paused = [
             rank
             for rank in snapshot.ranks.values()
             if rank.now and rank.now.phase == phase and rank.now.for_us > _WORTH_NAMING_US
             if not rank.waiting and rank.warm_up_us is not None and not rank.facts.in_profiler
         ]
-        lost_us = cost.lost_us(cause)
-        culprits = slowdown.leaders(lost_us, 0.5) if cost.level >= slowdown.INFO else [rank.number for rank in paused]
-        if culprits:
+        lasting = [rank.number for rank in paused if snapshot.standstill]
+        if culprits := slowdown.leaders(lost_us, 0.5) if cost.level >= slowdown.INFO else lasting:
             rank = snapshot.ranks[max(culprits, key=lambda number: lost_us[number])]
-            yield _finding(snapshot, cost, name, kind, cause, culprits, rank, rank in paused)
+            yield _finding(snapshot, cost, (name, kind, cause), culprits, rank, lost_us[rank.number], rank in paused)
 
 
 def _finding(
     snapshot: Snapshot,
     cost: Slowdown,
-    name: str,
-    kind: str,
-    cause: int,
+    of: tuple[str, str, int],
     culprits: list[int],
     rank: Rank,
+    lost_us: int,
     paused: bool,
 ) -> Finding:
-    tally = cost.period.tallies[rank.number]
-    lost_us, times = tally.lost_us[cause], max(1, tally.events[cause])
+    (name, kind, cause), tally = of, cost.period.tallies[rank.number]
     past = slowdown.stalls(snapshot, cost.period, kind, [rank.number])
-    pauses = [(each.where, each.for_us) for each in past] + (
-        [(rank.where, rank.now.for_us)] if paused and rank.now else []
+    pauses = [(each.where, each.for_us) for each in past]
+    pauses += [(rank.where, rank.now.for_us)] if paused and rank.now else []
+    long = 2 * sum(us for _, us in pauses) > lost_us
+    wanted = [each for each in roles.PAUSES if each != roles.EVALUATION or not tally.lone_batches]
+    sampled = slowdown.line_shares(rank, (codes.COMPILE if name == "compile" else codes.HOST,))
+    if name == "code" and any(each.roles for each in rank.lines):
+        sampled = slowdown.role_shares(rank, wanted)
+    where = slowdown.blamed_line(pauses, lost_us, sampled, 0.25 * lost_us / max(1, tally.steady_us))
+    provoked = name == "gc" and rank.facts.collects_at is not None
+    where = rank.facts.collects_at if provoked else where
+    seen = (
+        Counter(stack.role for each in past for stack in each.stacks) if long else slowdown.role_samples(rank, wanted)
     )
-    alone = name == "code" and tally.lone_batches > 0
-    phases = (codes.COMPILE,) if name == "compile" else range(codes.BLOCKED) if alone else (codes.HOST,)
-    sampled = slowdown.line_shares(rank, phases)
-    where = slowdown.blamed_line(pauses, lost_us, sampled, 0 if alone else 0.25 * lost_us / max(1, tally.steady_us))
-    if 2 * sum(us for _, us in pauses) > lost_us:
-        times, lost_us = len(pauses), sum(us for _, us in pauses)
-    saving = _is_saving(rank, past)
-    what, fix = _explain(name, where, tally.lone_batches if alone else 0)
-    if saving and name == "code" and not alone:
-        what, fix = f"to save a checkpoint{words.at(where)}", _saving_fix(snapshot, culprits)
-    # A lead hides a rank's pauses from its GPU, though they would hold the job up as soon as the others' were gone.
-    on_gpus = [each for each in snapshot.ranks.values() if each.habits and each.number not in culprits]
+    role = max(seen, key=seen.__getitem__, default=roles.CODE) if name == "code" else ""
+
+    calls: tuple[int, int] | None = (
+        (len(pauses), sum(us for _, us in pauses)) if long else (max(1, tally.events[cause]), lost_us)
+    )
+    if name == "code" and rank.pauses and not paused:
+        share = lost_us / max(1, tally.lost_us[cause])
+        calls = slowdown.counted_pauses(rank, round(share * snapshot.whole.tallies[rank.number].lost_us[cause])) or (
+            calls if long else None
+        )
+    times, paused_us = calls or (max(1, tally.events[cause]), lost_us)
+    saving = name == "code" and _is_saving(rank, past, where)
+    what, fix = _explain(role or name, where)
+    if saving:
+        what, fix = f"to save a checkpoint{words.at(where)}", _saving_fix(snapshot, rank, culprits)
     if where in sampled:
-        hidden = {each.number: slowdown.line_shares(each, (*phases, codes.GPU_WORK)).get(where, 0) for each in on_gpus}
-        own = slowdown.line_shares(rank, (*phases, codes.GPU_WORK))[where]
-        culprits = sorted([*culprits, *(number for number, share in hidden.items() if share >= max(0.5, 0.75 * own))])
-    how = f"{words.count(times, 'time')}, {words.duration(lost_us / times)}{' each' if times > 1 else ''}"
+        culprits = sorted({*culprits, *slowdown.behind_a_lead(snapshot, rank, where)})
     waiting = [(each.waiting.group, each.now.for_us) for each in snapshot.ranks.values() if each.waiting and each.now]
     left_s = slowdown.time_left(snapshot, waiting) if paused else None
     so_far = f" This pause has lasted {words.duration(rank.now.for_us)}." if paused and rank.now else ""
+    how = words.times(*calls) if calls else f"{words.duration(lost_us)} in all"
+    all_evaluate = role == roles.EVALUATION and len(culprits) == len(snapshot.ranks)
+    on_gpus = [number for number, each in snapshot.ranks.items() if each.habits]
     return Finding(
         "host-pause",
         name,
-        _severity(snapshot, cost, name, times, lost_us / times, saving),
-        f"{words.ranks_do(culprits, 'pauses')} {what} ({how}){slowdown.chain(cost.period, culprits)}."
-        f"{so_far}{slowdown.timeout_sentence(left_s)}",
+        "info" if all_evaluate else _severity(snapshot, cost, name, times, paused_us / times, saving),
+        f"{words.ranks_do(culprits, 'pauses')} {what} ({how})"
+        f"{slowdown.chain(cost.period, culprits)}.{so_far}{slowdown.timeout_sentence(left_s)}",
         fix,
         culprits,
         cost=cost.whole_cost,
         where=where,
         evidence={
-            "pauses": times,
-            "paused_s": round(lost_us / 1e6, 2),
+            "pauses": calls and times,
+            "paused_s": round(paused_us / 1e6, 2),
             "waiting_ranks": slowdown.victims(cost.period, culprits),
+            **({"provoked_at": words.place(where)} if provoked and where else {}),
             **({} if left_s is None else {"timeout_in_s": round(left_s)}),
             **slowdown.stall_evidence(past),
         },
         recent_cost=cost.recent_cost,
-        suspects=[(each.number, -1, -1) for each in (rank, *on_gpus[:7])],
+        suspects=[(each, -1, -1) for each in list(dict.fromkeys([rank.number, *culprits, *on_gpus]))[:_SAMPLED]],
     )
 
 
@@ -106,12 +126,14 @@ def _severity(snapshot: Snapshot, cost: Slowdown, name: str, times: int, each_us
     """A rare checkpoint or a second compilation is normal, however large it looms in a short run."""
     if times >= slowdown.REPEATED or snapshot.job.can.see_kernels:
         return cost.severity
-    glaring = snapshot.ended and (each_us >= _LONG_US or cost.level >= slowdown.CRITICAL)
+    glaring = snapshot.ended and slowdown.is_glaring(cost, each_us)
     return cost.severity if glaring and not saving and name != "compile" else "info"
 
 
-def _is_saving(rank: Rank, past: list[Incident]) -> bool:
+def _is_saving(rank: Rank, past: list[Incident], where: Frame | None) -> bool:
+    """Whether the stacks at that line show a save."""
     stacks = [stack for each in past[-3:] for stack in each.stacks] or [seen.stack for seen in rank.stacks]
+    stacks = [each for each in stacks if where is None or own_frame(each.frames) in (where, None)]
     return any(
         "checkpoint" in frame.function.lower() or any(path in frame.file for path in _SAVING)
         for stack in stacks
@@ -119,8 +141,10 @@ def _is_saving(rank: Rank, past: list[Incident]) -> bool:
     )
 
 
-def _saving_fix(snapshot: Snapshot, culprits: list[int]) -> str:
+def _saving_fix(snapshot: Snapshot, rank: Rank, culprits: list[int]) -> str:
     """`async_save` is a collective, which needs every rank and a backend for the CPU."""
+    if own := settings.saving(rank.facts.framework):
+        return own
     if len(culprits) < (snapshot.world_size or 1):
         return "Save less often, or copy the state to the CPU and write it from a background thread."
     backends = {group.backend for group in snapshot.groups.values()}
@@ -130,7 +154,13 @@ def _saving_fix(snapshot: Snapshot, culprits: list[int]) -> str:
     )
 
 
-def _explain(name: str, where: Frame | None, lone_batches: int) -> tuple[str, str]:
+def _explain(name: str, where: Frame | None) -> tuple[str, str]:
+    """`name` is the kind of pause, or for the job's own code its role."""
+    if name == "gc" and where and "collect(" in where.source:
+        return f"to collect garbage{words.at(where)}", (
+            f"Call it{words.at(where)} every few hundred steps at most, or call gc.freeze() once set-up is done, "
+            "so that it skips the long-lived objects."
+        )
     if name == "gc":
         return f"for garbage collection{words.at(where)}", (
             "Call gc.freeze() once set-up is done, so that collections skip the long-lived objects. To make all "
@@ -141,9 +171,18 @@ def _explain(name: str, where: Frame | None, lone_batches: int) -> tuple[str, st
             "Run with TORCH_LOGS=recompiles to see which guard fails. Pad to a few shapes or mark them dynamic, "
             "and pass changing numbers as tensors."
         )
-    if lone_batches:
-        return f"to go through {words.count(lone_batches, 'batch', 'batches')} alone{words.at(where)}", (
-            "Share the evaluation over all ranks with a DistributedSampler, or run it less often."
+    if name == roles.ROLLOUT:
+        return f"in the rollout{words.at(where)}", (
+            f"Step several environments at once, in processes of their own, and call the model on all their "
+            f"observations together. Or make each step cheaper{words.at(where)}."
+        )
+    if name == roles.PICKLING:
+        return f"to pickle objects for a collective{words.at(where)}", (
+            "Send tensors, with all_gather or all_reduce, or keep the results and gather them once, at the end."
+        )
+    if name == roles.EVALUATION:
+        return f"in evaluation, between the calls of the model{words.at(where)}", (
+            f"Do less for each batch{words.at(where)}, or evaluate less often."
         )
     return f"outside the step{words.at(where)}", (
         f"Run the code{words.at(where) or ' between steps'} less often, or hand it to a background thread."

@@ -6,21 +6,24 @@ from collections import defaultdict
 from collections.abc import Iterator
 from itertools import pairwise
 
-from ..model.snapshot import Rank, Snapshot
+from ..model.snapshot import Loader, Rank, Snapshot
 from ..model.totals import NodeState
 from . import slowdown, words
 from .finding import Finding
+from .trends import steady_rate
 
 _SHM_FULL = 0.9
-_MIN_POINTS = 5
+_COPIED_POINTS, _COPIED_MB = 4, 40  # the latter for each worker
 _MIN_GROWTH_MB = 200
 _HORIZONS_S = (3600, 86400)  # how far ahead the fine and the coarse series are trusted
 
 
 def check(snapshot: Snapshot) -> Iterator[Finding]:
     growing: defaultdict[str, list[Rank]] = defaultdict(list)  # by node
+    if copying := _copying(snapshot):
+        yield _copied(copying)
     for rank in snapshot.ranks.values():
-        if any(map(_steady_rate_mb_s, rank.memory_mb)):
+        if any(map(_steady_rate_mb_s, rank.memory_mb)) and not any(each is rank for each, _ in copying):
             growing[rank.node].append(rank)
     for name, node in snapshot.nodes.items():
         if name in growing:
@@ -103,7 +106,7 @@ def _growth(ranks: list[Rank], node: NodeState) -> Iterator[Finding]:
                 f"{words.size(rate * 60 * 2**20)} a minute, "
                 f"and would reach the limit in {words.duration(left_s * 1e6)}.",
                 "Look for a list that keeps tensors, and store loss.item() instead. If it is the workers that grow, "
-                "keep the dataset's index in arrays, not in Python lists or dicts, which they copy as they read.",
+                "look for a cache in the dataset.",
                 culprits,
                 evidence={
                     "growth_mb_per_min": round(rate * 60),
@@ -115,11 +118,39 @@ def _growth(ranks: list[Rank], node: NodeState) -> Iterator[Finding]:
 
 
 def _steady_rate_mb_s(series: list[tuple[int, int]]) -> float:
-    """Zero unless it rose in every interval, and has not begun to level off."""
-    if len(series) < _MIN_POINTS or series[-1][1] - series[0][1] < _MIN_GROWTH_MB:
-        return 0
-    rises = [later[1] - earlier[1] for earlier, later in pairwise(series)]
-    growth_mb = sum(rises)
-    if min(rises) < 0.2 * growth_mb / len(rises):
-        return 0
-    return growth_mb / (series[-1][0] - series[0][0]) * 1e6
+    return steady_rate(series, _MIN_GROWTH_MB)
+
+
+def _copying(snapshot: Snapshot) -> list[tuple[Rank, Loader]]:
+    """The loaders whose workers have copied much, bit by bit. A garbage collection copies in one go, and no more."""
+    return [
+        (rank, loader)
+        for rank in snapshot.ranks.values()
+        for loader in rank.loaders
+        if len(series := loader.state.copied_mb) >= _COPIED_POINTS
+        if series[-1] - max(later - earlier for earlier, later in pairwise([0, *series]))
+        >= _COPIED_MB * (loader.facts.num_workers or 1)
+    ]
+
+
+def _copied(members: list[tuple[Rank, Loader]]) -> Finding:
+    loader = max((each for _, each in members), key=lambda each: each.state.copied_mb[-1])
+    culprits, largest, copied_mb = (
+        sorted({rank.number for rank, _ in members}),
+        loader.state.largest,
+        loader.state.copied_mb[-1],
+    )
+    where = (largest and largest.where) or loader.facts.where
+    held = f" {largest.name} holds {largest.items:,} of them." if largest else ""
+    return Finding(
+        "memory",
+        "growth",
+        "warning",
+        f"The workers of {words.ranks(culprits)} copy their rank's memory as they read it: up to "
+        f"{words.size(copied_mb * 2**20)} for a rank so far. "
+        f"Reading a Python object writes to its reference count.{held}",
+        f"Keep {largest.name if largest else 'the data'} in NumPy arrays, tensors or an Arrow table.",
+        culprits,
+        where=where,
+        evidence={"copied_mb": copied_mb, "dataset": loader.facts.dataset},
+    )

@@ -12,9 +12,9 @@ from ..model import causes
 from ..model.loaders import bucket_us, share_of_waits
 from ..model.snapshot import Loader, Rank, Snapshot
 from ..model.totals import LoaderTally
-from ..wire import codes
-from ..wire.samples import Frame
-from . import slowdown, words
+from ..wire import codes, roles
+from ..wire.samples import Frame, SlowFetch
+from . import own_input, settings, slowdown, words
 from .finding import Finding
 from .slowdown import Slowdown
 
@@ -24,6 +24,8 @@ _FREE_CORE = 0.5
 _HAS_IN_ORDER = (2, 6)
 _THROUGHPUT = ("io-bound", "too-few-workers", "cpu-starved", None)
 _AS_SLOWLY = 0.85
+_MANY_LEAVES = 32
+_ENOUGH_SAMPLES = 5
 
 _Member = tuple[Rank, Loader, LoaderTally]
 
@@ -76,6 +78,11 @@ class _Starved:
         node = self.snapshot.nodes.get(self.members[0][0].node)
         return node.free_cores if node else None
 
+    def mostly_in(self, role: str) -> bool:
+        """Whether that is where the rank itself was seen, for most of its time in the loader."""
+        seen = slowdown.role_samples(self.members[0][0], roles.IN_LOADER)
+        return seen[role] >= max(_ENOUGH_SAMPLES, seen.total() / 2)
+
     def stalled_now(self) -> list[Rank]:
         return [
             rank
@@ -97,7 +104,13 @@ def check(snapshot: Snapshot) -> Iterator[Finding]:
                 by_site[loader.facts.where, loader.facts.dataset, loader.facts.num_workers].append(
                     (rank, loader, waits)
                 )
-    all_us = sum(map(_held_up_us, by_site.values()))
+    own_us = {
+        number: tally.own_input_us for number, tally in cost.period.tallies.items() if tally.lost_us[causes.INPUT]
+    }
+    held_us = slowdown.held_up_us(own_us.values()) * snapshot.job.can.see_inside
+    all_us = held_us + sum(map(_held_up_us, by_site.values()))
+    if held_us and cost.level * held_us / all_us >= slowdown.INFO:
+        yield own_input.finding(snapshot, cost.scaled(held_us / all_us), own_us)
     for members in by_site.values():
         portion = _held_up_us(members) / all_us
         members.sort(key=lambda member: -member[2].wait_us)
@@ -114,10 +127,7 @@ def _steadied(snapshot: Snapshot, cost: Slowdown, worst: _Member) -> Slowdown:
 
 
 def _held_up_us(members: list[_Member]) -> int:
-    """A wait that all ranks have counts once, however many they are. What stands out from it adds up."""
-    waits_us = sorted(waits.wait_us for _, _, waits in members)
-    usual_us = waits_us[(len(waits_us) - 1) // 2]
-    return usual_us + sum(us - usual_us for us in waits_us if us > 2 * usual_us)
+    return slowdown.held_up_us(waits.wait_us for _, _, waits in members)
 
 
 def _shares_the_blame(cost: Slowdown, member: _Member, worst: _Member) -> bool:
@@ -138,8 +148,10 @@ def _finding(starved: _Starved, portion: float) -> Finding:
     stalled = [(each.where, each.for_us) for each in past]
     stalled += [(each.where, each.now.for_us) for each in starved.stalled_now() if each.now]
     where = slowdown.blamed_line(stalled, tally.wait_us, _sampled_lines(starved, cause))
-    if cause is None and starved.workers_idle:
-        where = where or loader.facts.where
+    if cause == "sampler":
+        where = slowdown.blamed_line([], 0, slowdown.role_shares(rank, (roles.SAMPLER,)))
+    if cause == "handover" or (cause is None and starved.workers_idle):
+        where = loader.facts.where
     if cause == "worker-restart":
         cost, where = slowdown.measure(snapshot, causes.RESTART).scaled(portion), loader.facts.where
     workers = _late_workers(starved) if cause == "slow-samples" or not rank.facts.timed else []
@@ -158,9 +170,7 @@ def _finding(starved: _Starved, portion: float) -> Finding:
         where,
         {**_evidence(starved, cause, numbers), **slowdown.stall_evidence(past)},
         cost.recent_cost,
-        [(rank.number, loader.facts.id, each) for each in owing]
-        if loader.facts.num_workers
-        else [(rank.number, -1, -1)],
+        [*((rank.number, loader.facts.id, each) for each in owing if loader.facts.num_workers), (rank.number, -1, -1)],
     )
 
 
@@ -197,6 +207,8 @@ def _sampled_lines(starved: _Starved, cause: str | None) -> dict[Frame, float]:
     """None of them, if the workers are seldom at any: idle workers pass through the dataset's lines too."""
     rank, loader, tally = starved.members[0]
     shares = slowdown.line_shares(rank, codes.DATA_PHASES, loader.facts.id if loader.facts.num_workers else -1)
+    if loader.facts.relayed and not loader.facts.num_workers:
+        shares = slowdown.role_shares(rank, (roles.LOADER,))
     waiting = tally.wait_us / max(1, starved.cost.period.tallies[rank.number].steady_us)
     return {} if cause is None and (starved.workers_idle or 3 * sum(shares.values()) < waiting) else shares
 
@@ -204,6 +216,8 @@ def _sampled_lines(starved: _Starved, cause: str | None) -> dict[Frame, float]:
 def _cause(starved: _Starved) -> str | None:
     rank, loader, _ = starved.members[0]
     wait_us, fetch_us, usual_us = starved.total("wait_us"), starved.total("fetch_us"), starved.usual_fetch_us
+    if starved.mostly_in(roles.SAMPLER):
+        return "sampler"
     if loader.facts.num_workers == 0:
         return "no-workers"
     if starved.total("restart_us") > 0.6 * wait_us and starved.total("restarts") >= 2:
@@ -213,8 +227,10 @@ def _cause(starved: _Starved) -> str | None:
     # Each rank is measured against itself: one whose every fetch is slow has no slow samples.
     if sum(_slow_fetches_us(replace(starved, members=[each])) for each in starved.members) >= 0.6 * wait_us:
         return "slow-samples"
-    if starved.workers_idle:
-        return None
+    if starved.mostly_in(roles.HANDOVER) and (starved.workers_idle or loader.facts.leaves >= _MANY_LEAVES):
+        return "handover"
+    if starved.workers_idle:  # a thread that pins memory takes the batches in, out of the rank's sight
+        return "handover" if loader.facts.leaves >= _MANY_LEAVES and starved.mostly_in(roles.LOADING) else None
     running, queued = starved.total("cpu_us") / fetch_us, starved.total("delay_us") / fetch_us
     if running + queued < 0.5:
         return "io-bound"
@@ -249,7 +265,6 @@ def _late_workers(starved: _Starved) -> list[int]:
 def _explain(starved: _Starved, cause: str | None, workers: list[int], where: Frame | None) -> tuple[str, str]:
     rank, loader, tally = starved.members[0]
     facts, fetch_us = loader.facts, max(1, starved.total("fetch_us"))
-    made = words.at(facts.where, " made at ")
     free = starved.free_cores
     cores = "" if free is None else f"; {free:.1f} cores are free" if free < 10 else f"; {free:.0f} cores are free"
     per_batch_us = tally.wait_us / max(1, tally.batches) if cause == "no-workers" else starved.mean_fetch_us
@@ -262,19 +277,32 @@ def _explain(starved: _Starved, cause: str | None, workers: list[int], where: Fr
         crowded = free is not None and free < _FREE_CORE
         helps = " if loading mostly waits. No core is free, so if it computes, preprocess once" if crowded else cores
         return (
-            "With num_workers=0 the rank loads its own data"
+            f"With {settings.workers_name(facts)}=0 the rank loads its own data"
             f"{f', which holds it up for {takes}' if tally.batches else ''}{mostly}.",
-            f"Set num_workers={enough} on the DataLoader{made}, which would keep up{helps}."
+            f"Set {settings.workers(facts, enough)}, which would keep up{helps}."
             if tally.batches
-            else f"Give the DataLoader some workers, with num_workers{helps}.",
+            else f"Give the DataLoader some workers, with {settings.workers_name(facts)}{helps}.",
         )
     if cause == "worker-restart":
         each = words.duration(starved.total("restart_us") / starved.total("restarts"))
         return (
-            f"Each epoch waits {each} for its first batch from the DataLoader{made}.",
+            f"Each epoch waits {each} for its first batch from {settings.loader(facts)}.",
             "Its workers persist already, so make epochs longer, or iterate once over a repeating sampler."
             if facts.persistent
-            else f"Set persistent_workers=True on the DataLoader{made}, and make it once, outside the epoch loop.",
+            else settings.persistent(facts),
+        )
+    if cause == "sampler":
+        return (
+            f"The time goes into the sampler of {settings.loader(facts)}{mostly}. It runs in the training process.",
+            f"More workers will not help. Make the sampler cheaper{words.at(where)}: work the batches out once, "
+            "ahead of the epoch, or move its work into the dataset.",
+        )
+    if cause == "handover":
+        many = facts.leaves >= _MANY_LEAVES
+        return (
+            f"The time goes into taking batches over from the workers{f', each as {facts.leaves:,} objects' * many}.",
+            f"More workers will not help. Pack each batch into a few large tensors, in {settings.collate(facts)}."
+            + " Tensors cross in shared memory, and all else is pickled." * (not many),
         )
     if cause == "slow-samples":
         return _slow_samples(starved, workers, where)
@@ -284,14 +312,14 @@ def _explain(starved: _Starved, cause: str | None, workers: list[int], where: Fr
         source = f" from {loader.state.mount}" if loader.state.mount and rate else ""
         return (
             f"The workers take {takes} and sleep or wait for I/O for {asleep:.0%} of it{mostly}{rate}{source}.",
-            f"Waiting needs no core, so set num_workers={enough} on the DataLoader{made}. "
+            f"Waiting needs no core, so set {settings.workers(facts, enough)}. "
             "If the storage is at its limit, copy the data to a local disk or pack small files into shards.",
         )
     if cause == "too-few-workers":
         return (
             f"Its {words.count(facts.num_workers or 0, 'worker runs', 'workers run')} flat out on the CPU, "
             f"at {takes}{mostly}.",
-            f"About {enough} workers per rank would keep up{cores}. Raise num_workers on the DataLoader{made}.",
+            f"About {enough} workers per rank would keep up{cores}. Set {settings.workers(facts, enough)}.",
         )
     if cause == "cpu-starved":
         needed = starved.total("cpu_us") / max(1, starved.fetches.total()) / starved.batch_us
@@ -313,11 +341,11 @@ def _explain(starved: _Starved, cause: str | None, workers: list[int], where: Fr
     if not starved.workers_idle:
         return (
             f"The workers compute for {takes}{mostly}. It is not known whether a core is free.",
-            f"If one is, raise num_workers on the DataLoader{made}. If not, do less per sample.",
+            f"If one is, set {settings.workers(facts, enough)}. If not, do less per sample.",
         )
     return (
-        "The workers are idle for much of that time, so it goes into handing batches over.",
-        "Return a few large tensors from collate_fn, not many small objects, and check the sampler's speed.",
+        f"The workers take only {takes}, and no stack of the rank shows yet where the rest goes.",
+        "More workers will not help. Press s for stacks.",
     )
 
 
@@ -338,10 +366,19 @@ def _slow_samples(starved: _Starved, workers: list[int], where: Frame | None) ->
         who = words.ranks(workers, "worker") if workers else "the workers"
         detail = f"A few batches take {who} {longest}{words.at(where)}, where most take {usual}."
     version = tuple(map(int, re.findall(r"\d+", starved.members[0][0].facts.torch or "")[:2]))
+    loader = starved.members[0][1]
+    listed = "; the evidence has their indices" * any(each.indices for each in _slow_batches(loader))
+    can_pass = version >= _HAS_IN_ORDER and not loader.facts.maker and (loader.facts.num_workers or 0) > 1
     return detail, (
-        f"Cache, shrink or move the samples that are slow{words.at(where)}; the evidence has their indices."
-        + (" Or let ready batches pass, with in_order=False." if version >= _HAS_IN_ORDER else "")
+        f"Cache, shrink or move the samples that are slow{words.at(where)}{listed}."
+        + " Or let ready batches pass, with in_order=False." * can_pass
     )
+
+
+def _slow_batches(loader: Loader) -> list[SlowFetch]:
+    """The slowest few. An iterable dataset has no indices."""
+    slow = [each._replace(indices=()) if loader.facts.iterable else each for each in loader.state.slow]
+    return sorted({each.indices or each: each for each in slow}.values(), key=lambda each: -each.ms)[:3]
 
 
 def _evidence(starved: _Starved, cause: str | None, culprits: list[int]) -> dict[str, object]:
@@ -357,6 +394,8 @@ def _evidence(starved: _Starved, cause: str | None, culprits: list[int]) -> dict
         evidence["mean_fetch_ms"] = round(starved.mean_fetch_us / 1000, 1)
         evidence["fetch_on_cpu"] = round(min(1, starved.total("cpu_us") / fetch_us), 2)
         evidence["fetch_queued_for_cpu"] = round(min(1, starved.total("delay_us") / fetch_us), 2)
+    if cause == "handover":
+        evidence["objects_per_batch"] = loader.facts.leaves
     if cause == "io-bound":
         evidence["mount"] = loader.state.mount
         evidence["read_mb_s"] = round(tally.read_kb_s / tally.readings / 1000, 2) if tally.readings else None
@@ -368,6 +407,6 @@ def _evidence(starved: _Starved, cause: str | None, culprits: list[int]) -> dict
                 "seconds": each.ms / 1000,
                 "indices": list(each.indices),
             }
-            for each in sorted({each.indices: each for each in loader.state.slow}.values(), key=lambda e: -e.ms)[:3]
+            for each in _slow_batches(loader)
         ]
     return evidence

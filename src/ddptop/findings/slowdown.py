@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from ..model.periods import Period
 from ..model.snapshot import Rank, Snapshot
 from ..model.totals import Incident
+from ..wire import codes
 from ..wire.samples import Frame
 from . import words
 from .finding import Severity
@@ -20,6 +21,8 @@ REPEATED = 3
 _LIVE_EVIDENCE_US = 3_000_000
 _FINAL_EVIDENCE_US = 300_000
 _CLEARLY_WORSE = 1.3
+_LONG_US = 5_000_000
+_PAUSE_WIDTHS = (2, 4, 8, 64)  # in buckets, of which two double the length
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,11 @@ class Slowdown:
 
 def severity_of(share: float) -> Severity:
     return "critical" if share >= CRITICAL else "warning" if share >= WARNING else "info"
+
+
+def is_glaring(cost: Slowdown, each_us: float) -> bool:
+    """Whether a pause that came only once or twice is worth a warning, in a job that has ended."""
+    return each_us >= _LONG_US or cost.level >= CRITICAL
 
 
 def has_settled(snapshot: Snapshot) -> bool:
@@ -121,6 +129,50 @@ def line_shares(rank: Rank, phases: Collection[int], loader: int = -1) -> dict[F
         for phase, frame, number in each.counts:
             counts[frame] += number if phase in phases else 0
     return {frame: number / samples for frame, number in counts.items() if number > 1}
+
+
+def role_samples(rank: Rank, wanted: Collection[str]) -> Counter[str]:
+    counts: Counter[str] = Counter()
+    for role, _, number in (each for lines in rank.lines for each in lines.roles):
+        counts[role] += number if role in wanted else 0
+    return +counts
+
+
+def role_shares(rank: Rank, wanted: Collection[str]) -> dict[Frame, float]:
+    """As `line_shares`, for the samples that have these roles."""
+    shares: dict[Frame, float] = {}
+    for lines in rank.lines:
+        for role, frame, number in lines.roles:
+            if role in wanted and frame and number > 1:
+                shares[frame] = shares.get(frame, 0) + number / lines.samples
+    return shares
+
+
+def behind_a_lead(snapshot: Snapshot, rank: Rank, where: Frame | None) -> list[int]:
+    """Ranks whose hosts spend as long on this line. A lead hides that from their GPUs, until the others' is mended."""
+    phases = (*range(codes.BLOCKED), codes.GPU_WORK)
+    own = line_shares(rank, phases).get(where, 0) if where else 0
+    others = (each for each in snapshot.ranks.values() if each.habits and where and own)
+    return [each.number for each in others if where and line_shares(each, phases).get(where, 0) >= max(0.5, 0.75 * own)]
+
+
+def held_up_us(waits_us: Iterable[int]) -> int:
+    """A wait that all ranks have counts once, however many they are. What stands out from it adds up."""
+    ordered = sorted(waits_us) or [0]
+    usual_us = ordered[(len(ordered) - 1) // 2]
+    return usual_us + sum(us - usual_us for us in ordered if us > 2 * usual_us)
+
+
+def counted_pauses(rank: Rank, wanted_us: int) -> tuple[int, int] | None:
+    """The number and sum of those pauses, alike in length, that make up about this much time."""
+    for width in _PAUSE_WIDTHS:
+        near = [
+            [each for bucket, each in rank.pauses.items() if abs(bucket - middle) <= width] for middle in rank.pauses
+        ]
+        sums = [(sum(count for count, _ in each), sum(us for _, us in each)) for each in near]
+        if fitting := [each for each in sums if 0.75 * wanted_us <= each[1] <= 1.6 * wanted_us]:
+            return min(fitting, key=lambda each: (each[1] < 0.9 * wanted_us, each[0]))
+    return None
 
 
 def blamed_line(

@@ -49,6 +49,11 @@ def duration(us: float) -> str:
     return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
 
 
+def times(number: int, total_us: float) -> str:
+    """`3 times, 40 ms each`."""
+    return f"{count(number, 'time')}, {duration(total_us / number)}{' each' if number > 1 else ''}"
+
+
 def size(nbytes: float) -> str:
     for unit in ("B", "kB", "MB", "GB"):
         if nbytes < 1000:

@@ -18,6 +18,7 @@ from .matching import Graph
 
 _MAX_SEGMENTS = 2048  # in a round, for loops that show no steps
 _LONE_BATCHES = 2
+_ALONE = 4  # times the calls of the model that some peer has; generation differs less from rank to rank
 _SHAPE_MARGIN = 1.05
 _JITTER = 0.1  # of a step's compute
 
@@ -31,6 +32,7 @@ class Comparison:
     lost_us: Floats
     events: Floats
     lone_batches: Floats
+    lone: Mask  # in a stretch of evaluation that the rank's peers do not have
     even_us: Floats  # its own time, if all ranks of all stages had the same work and no pause
     excess_us: Floats  # the part of its own time by which it can keep others waiting
 
@@ -60,10 +62,17 @@ def compare(graph: Graph, stage: Ints) -> Comparison:
     slot = numbered(job[round_], place, np.where(steady[round_], -1, ends))  # the same segment of the same job
     by_own, by_compute = ratio(own_us, own[segment]), ratio(compute_us, compute[segment])
 
-    # A rank that goes through a loader alone, as in evaluation on rank 0, makes one pause of all that.
+    # A rank that evaluates alone, with a loader or without, makes one pause of all that.
+    inferences = sums(segment, rows[:, r.INFERENCES], len(ends))
+    others = quantile(slot, inferences, 0)
     lone_batches = batches - quantile(slot, batches, 0)
-    lone = lone_batches >= _LONE_BATCHES
-    lost_us[lone[segment]], events[ends[lone], causes.PAUSE] = 0, 1
+    by_loader = lone_batches >= _LONE_BATCHES
+    lone, lone_batches = (
+        by_loader | (inferences > _ALONE * others),
+        np.where(by_loader, lone_batches, inferences - others),
+    )
+    lost_us[lone[segment]] = events[lone[segment]] = 0
+    events[ends[lone], causes.PAUSE] = 1
     lost_us[:, causes.PAUSE] += (lone * (own - quantile(slot, own, 0)))[segment] * by_own
     compute = np.where(lone, quantile(slot, compute, 0), compute)
 
@@ -93,7 +102,9 @@ def compare(graph: Graph, stage: Ints) -> Comparison:
     least = np.where(steady[round_], least, quantile(numbered(job[round_], place), own, 0.25))
     excess_us = np.maximum(own - least, 0)[segment] * by_own + np.maximum(lost_us[:, causes.STAGE], 0)
     lone_batches = np.bincount(ends, lone * lone_batches, len(rows)).astype(float)
-    return Comparison(round_[segment], own_us, lost_us, events, lone_batches, np.maximum(even_us, 0), excess_us)
+    return Comparison(
+        round_[segment], own_us, lost_us, events, lone_batches, lone[segment], np.maximum(even_us, 0), excess_us
+    )
 
 
 def _stage_surplus(stage: Ints, step: Ints, compute_us: Floats, usable: Mask) -> Floats:

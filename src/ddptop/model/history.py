@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from . import sorting
 from .state import State, values_of
 from .tally import AT, NAMES, SPAN, parts_of
 from .totals import Table
@@ -13,6 +14,8 @@ _NOTABLE = 1 / 3
 def extend(state: State, before: Table, seconds: int) -> None:
     """The largest loss marks a beat if it took a third of it. Otherwise compute does."""
     new, old = (values_of(table, list(state.ranks), NAMES) for table in (state.current, before))
+    shares = sorting.shares(list(state.ranks.values()))
+    new, old = (sorting.sort_pauses(each, shares) for each in (new, old))
     new, old = (parts_of(each[:, SPAN["phases_us"]], each[:, AT["peer_us"]]) for each in (new, old))
     totals_us, losses_us = (new - old).sum(axis=1), (new - old)[:, 1:]
     digits = (1 + losses_us.argmax(axis=1)) * (losses_us.max(axis=1) >= _NOTABLE * totals_us)

@@ -16,7 +16,7 @@ KEPT = 2000  # by a model, the latest; a recording has them all
 MIN_US = 500_000
 _SAMPLED_MIN_US = 1_500_000  # longer than a burst of samples
 _USUAL_STEPS = 5
-_SLACK_US = 100_000
+SLACK_US = 100_000
 _SEEN_KEPT = 8
 _FRAMES_KEPT = 20
 
@@ -29,7 +29,7 @@ def remember(rank: RankState, stack: Stack, at_us: int) -> None:
     stall_us = None if stack.stall_age_us is None else at_us - stack.stall_age_us
     own = [seen for seen in rank.stacks if (seen.stack.loader, seen.stack.worker) == (stack.loader, stack.worker)]
     last = own[-1] if own else None
-    if last and stall_us is not None and last.stall_us is not None and abs(stall_us - last.stall_us) < _SLACK_US:
+    if last and stall_us is not None and last.stall_us is not None and abs(stall_us - last.stall_us) < SLACK_US:
         if last.stack.frames != stack.frames:
             rank.moved_us[stack.worker] = at_us
         elif last.stack.gpu_busy == stack.gpu_busy:
@@ -51,7 +51,7 @@ def stack_during(rank: RankState, start_us: int, end_us: int, worker: int = -1) 
         for seen in rank.stacks
         if seen.stack.worker == worker and seen.stall_us is not None and not seen.stack.gpu_busy
         if seen.stall_us <= end_us
-        if seen.stall_us >= start_us - _SLACK_US
+        if seen.stall_us >= start_us - SLACK_US
         or (seen.stack.age_us is not None and seen.at_us - seen.stack.age_us >= start_us)
     ]
     votes: Counter[Frame | None] = Counter()
@@ -70,7 +70,7 @@ def where_now(rank: RankState, worker: int = -1) -> Frame | None:
     if rank.now is None or not rank.stacks:
         return None
     start_us = rank.at_us - rank.now.for_us
-    stack = stack_during(rank, start_us, start_us + _SLACK_US, worker)
+    stack = stack_during(rank, start_us, start_us + SLACK_US, worker)
     return own_frame(stack.frames) if stack else None
 
 

@@ -18,6 +18,7 @@ from .totals import LoaderState, LoaderTally
 MOVING_KB_S = 4  # reading or writing this much is progress
 _BUCKETS_PER_DOUBLING = 2
 _SLOW_KEPT = 6
+_COPIED_STEP_MB, _COPIED_KEPT = 8, 12
 
 
 def loader_of(rank: RankState, loader: int) -> LoaderState:
@@ -27,7 +28,7 @@ def loader_of(rank: RankState, loader: int) -> LoaderState:
 def waits_in(rank: RankState, loader: int, us: Sequence[int]) -> tuple[int, int]:
     """The wait for data in these durations, and the part of it that began an epoch. A first start is start-up."""
     restart_us = us[codes.EPOCH_START] if loader in rank.loaders and rank.loaders[loader].started else 0
-    return (us[codes.DATA] + restart_us, restart_us) if loader >= 0 else (0, 0)
+    return (us[codes.DATA] + restart_us, restart_us) if loader >= 0 else (us[codes.DATA], 0)
 
 
 def count_wait(tally: LoaderTally, wait_us: int, restart_us: int, worker: int, batches: int) -> None:
@@ -51,11 +52,23 @@ def fold_loader(rank: RankState, tick: LoaderTick, at_us: int) -> None:
     if tick.slow:
         loader.slow = (loader.slow + tick.slow)[-_SLOW_KEPT:]
     loader.mount = tick.mount or loader.mount
+    loader.largest, loader.generator = tick.largest or loader.largest, tick.generator or loader.generator
+    if tick.copied_mb is not None:
+        _follow_copies(loader, tick.copied_mb)
     for bucket in map(bucket_of, tick.fetch_us):
         tally.fetches[bucket] = tally.fetches.get(bucket, 0) + 1
     tally.fetch_us += sum(tick.fetch_us)
     tally.cpu_us += tick.cpu_us
     tally.delay_us += tick.delay_us
+
+
+def _follow_copies(loader: LoaderState, copied_mb: int) -> None:
+    last_mb = loader.copying_mb[-1] if loader.copying_mb else 0
+    if copied_mb < last_mb:  # new workers
+        loader.copying_mb = []
+    elif copied_mb >= max(last_mb + _COPIED_STEP_MB, 1.1 * last_mb):
+        loader.copying_mb = [*loader.copying_mb[1 - _COPIED_KEPT :], copied_mb]
+        loader.copied_mb = max(loader.copied_mb, loader.copying_mb, key=lambda series: series[-1:])
 
 
 def up_to_now(rank: RankState) -> dict[int, LoaderTally]:

@@ -68,6 +68,9 @@ class Model:
                 _fold_present(rank, each, tick.at_us)
             for flight in tick.flights:
                 _take_flight(self._rank(flight.rank, tick), flight)
+            for standing in tick.standings:
+                if (rank := self._rank(standing.rank, tick)).now and rank.now.for_us >= _FLIGHT_STALL_US:
+                    rank.standing = standing
         with Contained(state.failures, "reading the node and its GPUs"):
             readings.fold_node(node, tick, ranks, worked=worked_us != [rank.worked_us for rank in ranks])
         due_us = state.beat_us + self._beat_s() * _SECOND_US - _JITTER_US // len(state.nodes)
@@ -187,6 +190,8 @@ def _fold_present(rank: RankState, tick: RankTick, at_us: int) -> None:
     moved = now is None or rank.now is None or now.for_us < rank.now.for_us or tick.spans
     if rank.flight and (moved or (tick.stream and not tick.stream.busy)):
         rank.flight = []
+    if moved:
+        rank.standing = None
     rank.at_us, rank.now, rank.usage = at_us, now, tick.usage
     readings.fold_stream(rank, tick)
     rank.allocator_mb = tick.allocator_mb or rank.allocator_mb
@@ -196,7 +201,7 @@ def _fold_present(rank: RankState, tick: RankTick, at_us: int) -> None:
         rank.moved_us[-1] = at_us
     for loader in tick.loaders:
         loaders.fold_loader(rank, loader, at_us)
-    readings.fold_memory(rank)
+    readings.fold_resources(rank, tick)
 
 
 def _take_flight(rank: RankState, flight: Flight) -> None:

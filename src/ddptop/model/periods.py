@@ -7,30 +7,36 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
+from msgspec.structs import replace
 
-from ..wire import codes
-from . import causes, loaders
+from ..wire import codes, roles
+from . import causes, loaders, sorting
 from .arrays import Floats, Ints, ratio
-from .state import State, values_of
+from .state import RankState, State, values_of
 from .tally import AT, NAMES, SPAN, Parts, Tally, parts_of, tally_of
 from .totals import LoaderTally, Table
 
 _ByLoader = dict[int, LoaderTally]
+_Reading = tuple[int, int, _ByLoader, _ByLoader]  # a rank's row, the loader behind its thread or -1, the end and start
 
 
 class _Tallies(Mapping[int, Tally]):
     """By rank. One is made when it is asked for, as most never are."""
 
-    def __init__(self, counters: Ints, loader_readings: dict[int, tuple[int, _ByLoader, _ByLoader]]) -> None:
+    def __init__(self, counters: Ints, loader_readings: dict[int, _Reading]) -> None:
         self._counters = counters
-        self._readings = loader_readings  # with the rank's row in `counters`
+        self._readings = loader_readings
         self._known: dict[int, Tally] = {}
 
     def __getitem__(self, rank: int) -> Tally:
         if rank not in self._known:
-            row, ends, starts = self._readings[rank]
+            row, relayed, ends, starts = self._readings[rank]
             own = {number: loaders.minus(each, starts.get(number)) for number, each in ends.items()}
-            self._known[rank] = tally_of(self._counters[row].tolist(), own)
+            self._known[rank] = tally = tally_of(self._counters[row].tolist(), own)
+            if relayed >= 0:
+                behind = own.get(relayed) or LoaderTally()
+                wait_us, batches = behind.wait_us + tally.own_input_us, sum(behind.fetches.values()) or tally.steps
+                own[relayed] = replace(behind, wait_us=wait_us, batches=batches)
         return self._known[rank]
 
     def __iter__(self) -> Iterator[int]:
@@ -62,14 +68,28 @@ class Period:
 def periods(state: State, table: Table) -> tuple[Period, Period]:
     """The whole run, and about its last minute."""
     numbers, timed = list(state.ranks), state.can.time_phases
-    counters = values_of(table, numbers, NAMES)
-    ends = [(number, row, loaders.up_to_now(rank)) for row, (number, rank) in enumerate(state.ranks.items())]
-    whole = _period(numbers, counters, _Tallies(counters, {number: (row, own, {}) for number, row, own in ends}), timed)
+    ranks = list(state.ranks.values())
+    unsorted, shares = values_of(table, numbers, NAMES), sorting.shares(ranks)
+    ends = [(row, _relayed(rank) if rank.lines else -1, loaders.up_to_now(rank)) for row, rank in enumerate(ranks)]
+
+    def period(counters: Ints, starts: list[_ByLoader]) -> Period:
+        counters = sorting.sort_pauses(counters, shares)
+        readings = {number: (*end, start) for number, end, start in zip(numbers, ends, starts, strict=True)}
+        return _period(numbers, counters, _Tallies(counters, readings), timed)
+
+    whole = period(unsorted, [{}] * len(ranks))
     if not state.baselines or not state.baselines[0].keys:
         return whole, whole
-    counters = np.maximum(counters - values_of(state.baselines[0], numbers, NAMES), 0)
-    readings = {number: (row, own, [*state.ranks[number].loader_baselines, {}][0]) for number, row, own in ends}
-    return whole, _period(numbers, counters, _Tallies(counters, readings), timed)
+    recent = np.maximum(unsorted - values_of(state.baselines[0], numbers, NAMES), 0)
+    return whole, period(recent, [[*rank.loader_baselines, {}][0] for rank in ranks])
+
+
+def _relayed(rank: RankState) -> int:
+    """The loader that a thread iterates over, if most of the rank's own input is a wait for that thread."""
+    samples = [(role, count) for each in rank.lines for role, _, count in each.roles if role in roles.INPUTS]
+    waits = sum(count if role == roles.LOADER else -count for role, count in samples) > 0
+    relayed = [each.id for each in rank.facts.loaders if each.relayed and waits]
+    return max(relayed, key=lambda each: rank.loaders[each].tally.fetch_us if each in rank.loaders else 0, default=-1)
 
 
 def _period(numbers: list[int], counters: Ints, tallies: Mapping[int, Tally], timed: bool) -> Period:

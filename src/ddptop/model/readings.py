@@ -16,7 +16,9 @@ _FAULTS_KEPT = 8
 _LINES_KEPT = 16
 _LINE_SAMPLES = 1000  # beyond this, older samples fade
 _MEMORY_STEPS_US = (3_000_000, 300_000_000)
-_MEMORY_POINTS = 7
+_FILES_STEPS_US = (500_000, 60_000_000)
+_POINTS = 7
+FILES_FULL = 0.9
 _THERMAL_BITS = 0x20 | 0x40
 _HARDWARE_BITS = 0x8 | 0x80
 
@@ -30,6 +32,12 @@ def fold_lines(rank: RankState, lines: Lines) -> None:
     counts.update({(phase, frame): n for phase, frame, n in lines.counts})
     known.samples = known.samples // fade + lines.samples
     known.counts = [(phase, frame, n) for (phase, frame), n in counts.most_common(_LINES_KEPT) if n]
+    by_role: Counter[tuple[str, Frame | None]] = Counter({(role, frame): n // fade for role, frame, n in known.roles})
+    by_role.update({(role, frame): n for role, frame, n in lines.roles})
+    for (role, frame), n in by_role.most_common()[_LINES_KEPT:]:
+        by_role[role, frame] -= n
+        by_role[role, None] += n
+    known.roles = [(role, frame, n) for (role, frame), n in by_role.items() if n]
 
 
 def fold_stream(rank: RankState, tick: RankTick) -> None:
@@ -51,18 +59,35 @@ def _is_under_way(rank: RankState) -> bool:
     return rank.warm_up_us is not None and rank.total_us - rank.warm_up_us > _GPU_READING_AGE_US
 
 
-def fold_memory(rank: RankState) -> None:
-    if rank.usage is None or rank.usage.memory_mb is None or rank.warm_up_us is None:
+def fold_resources(rank: RankState, tick: RankTick) -> None:
+    """A reading counts once work has followed it, so that what a job frees as it ends never hides a leak."""
+    if rank.warm_up_us is None or not any(span.steps or span.batches for span in tick.spans):
         return
-    rank.memory_mb = rank.memory_mb or [[] for _ in _MEMORY_STEPS_US]
-    for scale, step_us in enumerate(_MEMORY_STEPS_US):
-        series = rank.memory_mb[scale]
-        if series and rank.at_us - series[-1][0] <= step_us - 100_000:
-            return  # and a coarser series waits for it
-        usages = [row.usage for loader in rank.loaders.values() for row in loader.workers]
-        total_mb = rank.usage.memory_mb + sum([usage.memory_mb or 0 for usage in usages if usage])
-        rank.memory_mb = rank.memory_mb.copy()  # snapshots share the old one
-        rank.memory_mb[scale] = [*series[1 - _MEMORY_POINTS :], (rank.at_us, total_mb)]
+    total_mb = rank.usage.memory_mb if rank.usage else None
+    if total_mb is not None:
+        total_mb += sum(
+            [row.usage.memory_mb or 0 for each in rank.loaders.values() for row in each.workers if row.usage]
+        )
+    earlier, rank.last_readings = rank.last_readings, (rank.at_us, total_mb, tick.files)
+    at_us, total_mb, files = earlier or (0, None, None)
+    if total_mb is not None:
+        rank.memory_mb = _extended(rank.memory_mb, _MEMORY_STEPS_US, at_us, total_mb)
+    if files is not None:
+        rank.open_files = _extended(rank.open_files, _FILES_STEPS_US, at_us, files.number)
+        if rank.files is None or rank.files.number < FILES_FULL * rank.files.limit or files.number > rank.files.number:
+            rank.files = files
+
+
+def _extended(
+    every: list[list[tuple[int, int]]], steps_us: tuple[int, ...], at_us: int, value: int
+) -> list[list[tuple[int, int]]]:
+    """A copy, as snapshots share the old one. A coarser series waits for the finer ones."""
+    every = every.copy() or [[] for _ in steps_us]
+    for scale, step_us in enumerate(steps_us):
+        if every[scale] and at_us - every[scale][-1][0] <= step_us - 100_000:
+            break
+        every[scale] = [*every[scale][1 - _POINTS :], (at_us, value)]
+    return every
 
 
 def fold_node(node: NodeState, tick: Tick, ranks: list[RankState], worked: bool) -> None:

@@ -155,6 +155,9 @@ class Settlement:
             "quickest_us": quantile(kind, graph.comm_us - self._jitter_us, 0) * self._synced,
             "extra_syncs": r.flagged(rows, r.EXTRA) & self._synced,
             "lone_batches": compared.lone_batches,
+            "lone_times": compared.lone_batches > 0,
+            "lone_us": np.maximum(compared.lost_us[:, causes.PAUSE], 0) * compared.lone,
+            "stalled_us": rows[:, r.STALLED_US] * ~compared.lone,
             "passes": mesh.passes(graph),
             "sends": graph.launches & (rows[:, r.OP] == r.OPS["send"]),
         }

@@ -10,7 +10,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ..wire.profiles import Profile
-from ..wire.samples import Frame, Group, JobFacts, LoaderFacts, Now, RankFacts, Sync, Usage, WorkerRow
+from ..wire.samples import Frame, Group, JobFacts, LoaderFacts, Now, OpenFiles, RankFacts, Sync, Usage, WorkerRow
 from . import incidents, mesh, readings, waits
 from .groups import Groups
 from .periods import Period
@@ -31,7 +31,8 @@ class Rank(Struct, frozen=True, gc=False):
     facts: RankFacts
     node: str
     host: str | None
-    steps: int  # optimizer steps, or batches where there is no optimizer
+    steps: int  # optimizer steps, or batches where no optimizer is going to step
+    batches: int | None  # while they stand in for steps, or no step has been made
     age_us: int  # of its latest reading
     now: Now | None
     usage: Usage | None
@@ -52,6 +53,9 @@ class Rank(Struct, frozen=True, gc=False):
     stacks: Sequence[Seen]
     lines: Sequence[LineCounts]
     memory_mb: list[list[tuple[int, int]]]
+    files: OpenFiles | None
+    open_files: list[list[tuple[int, int]]]
+    pauses: dict[int, tuple[int, int]]
     profile: Profile | None
     history: str
 
@@ -148,7 +152,7 @@ def take_snapshot(
         node = nodes.get(rank.node) or NodeState()
         gpus = [gpu for uuid in rank.facts.gpus if (gpu := by_uuid.get((rank.node, uuid)))]
         gpus = gpus or readings.gpus_by_pid(rank.facts.pid, node)
-        ranks[number] = _rank(rank, node, gpus, blames[number], stages.get(number), now_us)
+        ranks[number] = _rank(rank, node, gpus, blames[number], stages.get(number), now_us, ended)
     return Snapshot(
         job=state.job or JobFacts(""),
         attempt=state.attempt,
@@ -183,7 +187,13 @@ def _frozen(node: NodeState) -> NodeState:
 
 
 def _rank(
-    rank: RankState, node: NodeState, gpus: list[GpuState], blames: list[int], stage: int | None, now_us: int
+    rank: RankState,
+    node: NodeState,
+    gpus: list[GpuState],
+    blames: list[int],
+    stage: int | None,
+    now_us: int,
+    ended: bool,
 ) -> Rank:
     facts, owing = rank.facts, waits.owing_worker(rank)
     return Rank(
@@ -191,7 +201,8 @@ def _rank(
         facts=facts,
         node=rank.node,
         host=node.host or None,
-        steps=rank.steps or rank.batches,
+        steps=rank.steps or (rank.batches if ended or not facts.has_optimizer else 0),
+        batches=None if rank.steps else rank.batches,
         age_us=now_us - rank.at_us if rank.at_us else 0,
         now=rank.now,
         usage=rank.usage,
@@ -212,6 +223,9 @@ def _rank(
         stacks=list(map(replace, rank.stacks)) if rank.stacks else (),
         lines=list(map(replace, rank.lines)) if rank.lines else (),
         memory_mb=rank.memory_mb,
+        files=rank.files,
+        open_files=rank.open_files,
+        pauses=rank.pauses,
         profile=rank.profile,
         history=rank.history,
     )

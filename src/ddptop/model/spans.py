@@ -8,7 +8,7 @@ from ..wire import codes
 from ..wire.codes import PAUSE_FLOOR_US
 from ..wire.samples import Span, Sync
 from . import causes, incidents, mesh, rows
-from .loaders import count_wait, loader_of, waits_in
+from .loaders import bucket_of, count_wait, loader_of, waits_in
 from .state import RankState
 from .tally import tallied
 from .totals import Incident
@@ -19,14 +19,15 @@ _NOTABLE_US = 20_000
 _STEPS_KEPT = 24
 _TURNS_KEPT = 64
 _BATCH_KEPT = 256
-_NOTHING, _NO_LOSSES = (0,) * 6, (0,) * 2 * causes.OWN
+_PAUSES_HELD = 64
+_NOTHING, _NO_LOSSES = (0,) * 7, (0,) * 2 * causes.OWN
 _KEPT_FLAGS = codes.LAUNCH | codes.JOINED | codes.FOLDED
 _NO_SYNC = Sync(0, 0, "")
 
 
 def fold(rank: RankState, span: Span, end_us: int, report: Callable[[Incident], None]) -> int | None:
     """Returns the length of a step, if the span ended one."""
-    durations, steps, batches, sync, loader, worker, items, flags, calls, _ = span
+    durations, steps, batches, sync, loader, worker, items, flags, calls, _, inferences = span
     us, total_us = tallied(durations), sum(durations)
     other_gpu_work = durations[codes.GPU_WORK] if len(durations) > codes.GPU_WORK else 0
     steady, stalls = rank.warm_up_us is not None and not flags & codes.DISTURBED, 0
@@ -38,6 +39,10 @@ def fold(rank: RankState, span: Span, end_us: int, report: Callable[[Incident], 
     # A final save copies from the GPU too, and is no work.
     if worked := sum(us[codes.DATA : codes.OPTIMIZER + 1]) > other_gpu_work:
         rank.worked_us = end_us
+    if _is_pause(us, flags, inferences):
+        rank.last_pauses_us = [*rank.last_pauses_us[-_PAUSES_HELD:], us[codes.HOST]]
+    if worked and rank.last_pauses_us:
+        _count_pauses(rank)
     if steps or us[codes.OPTIMIZER] > other_gpu_work:
         rank.gradient_bytes = None
     absent = -1
@@ -47,7 +52,15 @@ def fold(rank: RankState, span: Span, end_us: int, report: Callable[[Incident], 
         absent = rank.waits_for[0]
     progress = steps if rank.steps or steps else batches
     rank.rows += _row(
-        rank, us, loader, (steps, batches, progress, items, worked, stalls), sync, flags, calls, end_us, absent
+        rank,
+        us,
+        loader,
+        (steps, batches, progress, items, worked, stalls, inferences),
+        sync,
+        flags,
+        calls,
+        end_us,
+        absent,
     )
     if loader >= 0:
         state = loader_of(rank, loader)
@@ -58,7 +71,20 @@ def fold(rank: RankState, span: Span, end_us: int, report: Callable[[Incident], 
         mesh.follow_messages(rank, span, worked)
     rank.total_us += total_us
     rank.step_us += total_us
-    return _count_progress(rank, span, progress) if steps or batches else None
+    return _count_progress(rank, span, progress, end_us) if steps or batches else None
+
+
+def _is_pause(us: Sequence[int], flags: int, inferences: int) -> bool:
+    """Each call of the model brings a little host time with it, which adds up in a loop that only infers."""
+    return us[codes.HOST] > PAUSE_FLOOR_US * max(1, inferences - 1) and not flags & codes.FOLDED
+
+
+def _count_pauses(rank: RankState) -> None:
+    rank.pauses = rank.pauses.copy()  # snapshots share the old one
+    for us in rank.last_pauses_us:
+        count, total_us = rank.pauses.get(bucket := bucket_of(round(us, 2 - len(str(us)))), (0, 0))
+        rank.pauses[bucket] = count + 1, total_us + us
+    rank.last_pauses_us = []
 
 
 def open_row(rank: RankState, absent: int) -> bytes:
@@ -92,18 +118,20 @@ def _row(
     end_us: int,
     absent: int,
 ) -> bytes:
-    paused = us[codes.HOST] > PAUSE_FLOOR_US and not flags & codes.FOLDED
+    paused, stalled_us = _is_pause(us, flags, counts[-1]), 0
     losses: Sequence[int] = _NO_LOSSES
-    if (loader >= 0 or paused or us[codes.GC] or us[codes.COMPILE]) and not flags & rows.UNSTEADY:
+    if (loader >= 0 or paused or us[codes.DATA] or us[codes.GC] or us[codes.COMPILE]) and not flags & rows.UNSTEADY:
         lost_us = [*waits_in(rank, loader, us), us[codes.HOST] * paused, us[codes.GC], us[codes.COMPILE]]
         notable_us = max(PAUSE_FLOOR_US, min(_NOTABLE_US, (rank.usual_step_us or 0) // 8))
         losses = lost_us + [each > notable_us for each in lost_us]
+        if paused and us[codes.HOST] > incidents.threshold_us(rank):  # its own stack says what it is, and no sample
+            stalled_us = us[codes.HOST] * (incidents.stack_during(rank, end_us - sum(us), end_us) is not None)
     group, seq, op, nbytes, message = sync or _NO_SYNC
     wait_us = us[codes.BLOCKED] if (group or absent >= 0) and not flags & codes.LAUNCH else 0
     step = rank.steps or rank.batches - rows.BY_BATCHES
     return rows.pack(
-        *us, *counts, *losses, wait_us, group, seq, rows.OPS.get(op, 0), nbytes, message, calls, flags, end_us, step,
-        absent if wait_us else -1,
+        *us, *counts, stalled_us, *losses, wait_us, group, seq, rows.OPS.get(op, 0), nbytes, message, calls,
+        flags, end_us, step, absent if wait_us else -1,
     )  # fmt: skip
 
 
@@ -145,7 +173,7 @@ def _report_stalls(rank: RankState, span: Span, us: list[int], end_us: int, repo
     return len(stalls)
 
 
-def _count_progress(rank: RankState, span: Span, progress: int) -> int | None:
+def _count_progress(rank: RankState, span: Span, progress: int, end_us: int) -> int | None:
     if span.steps and not rank.steps:
         rank.recent_steps_us, rank.usual_step_us = [], None  # until now, batches stood in for steps
     rank.steps += span.steps
@@ -159,4 +187,5 @@ def _count_progress(rank: RankState, span: Span, progress: int) -> int | None:
         rank.usual_step_us = sorted(rank.recent_steps_us)[len(rank.recent_steps_us) // 3]
     elif rank.steps >= _WARM_UP_STEPS or (not rank.steps and rank.batches >= _WARM_UP_BATCHES):
         rank.warm_up_us = rank.total_us
+        rank.stacks = [seen for seen in rank.stacks if (seen.stall_us or seen.at_us) >= end_us - incidents.SLACK_US]
     return None if rank.steps == span.steps > 0 else step_us  # the first optimizer step began before the record

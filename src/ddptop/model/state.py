@@ -8,13 +8,13 @@ import msgspec
 import numpy as np
 from msgspec import field
 
-from ..wire.samples import Frame, JobFacts, Sync, WorkerRow
+from ..wire.samples import Frame, JobFacts, OpenFiles, Standing, Sync, WorkerRow
 from ..wire.sources import Abilities
 from .arrays import Array, Ints
 from .totals import JobTotals, LoaderTally, RankTotals, Record, Table, Totals
 
 # Raise this with any change to the classes here, or to the answers that the model gives.
-CACHE_VERSION = 1
+CACHE_VERSION = 2
 
 
 class RankState(RankTotals):
@@ -22,6 +22,8 @@ class RankState(RankTotals):
     reading: int = -1  # the loader whose pass it is in
     step_us: int = 0
     recent_steps_us: list[int] = []
+    last_pauses_us: list[int] = []  # that no work has followed yet
+    last_readings: tuple[int, int | None, OpenFiles | None] | None = None  # the same: time, memory and files
     gradient_bytes: int | None = None  # of the last gradient sync, if no optimizer has run since
     opening: tuple[int | None, bool] | None = None  # who sent this step's first message, and whether compute followed
     loader_baselines: list[dict[int, LoaderTally]] = []
@@ -61,6 +63,8 @@ class Position(Record):
     left_behind: Sync | None = None  # a collective that a peer has finished, and it has not
     gpu_busy: bool = False
     on_its_way: bool = False  # it has come to this collective from the one before at other times too
+    familiar: bool = False  # it has been through the like of this collective before
+    standing: Standing | None = None
 
 
 class Standstill(Record):

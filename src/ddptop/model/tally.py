@@ -60,6 +60,9 @@ class Tally(Struct, gc=False):
     quickest_us: int  # the transfers, had each been as quick as the best of its kind
     extra_syncs: int
     lone_batches: int  # worked through while the other ranks had none
+    lone_times: int
+    lone_us: int  # of the pauses
+    stalled_us: int  # of the other pauses: the long ones, that have a stack
     passes: int  # of backward, in a pipeline
     sends: int
     loaders: dict[int, LoaderTally]
@@ -67,6 +70,11 @@ class Tally(Struct, gc=False):
     @property
     def steady_us(self) -> int:
         return sum(self.steady_phases_us)
+
+    @property
+    def own_input_us(self) -> int:
+        """The wait for data that is no DataLoader's."""
+        return max(0, self.lost_us[causes.INPUT] - sum(each.wait_us for each in self.loaders.values()))
 
     @property
     def compute_us(self) -> list[int]:

@@ -43,6 +43,10 @@ class LoaderState(Record):
     slow: list[s.SlowFetch] = []
     mount: str | None = None
     started: bool = False  # it has given a batch
+    copied_mb: list[int] = []  # each clearly more than the one before, in the workers that have copied most
+    copying_mb: list[int] = []  # the same for the present workers
+    largest: s.Held | None = None
+    generator: s.Held | None = None
 
 
 class Seen(Record):
@@ -57,6 +61,7 @@ class LineCounts(Record):
     worker: int
     samples: int = 0
     counts: list[tuple[int, s.Frame, int]] = []
+    roles: list[tuple[str, s.Frame | None, int]] = []
 
 
 class StreamHabits(Record):
@@ -91,6 +96,10 @@ class RankTotals(Record):
     moved_us: dict[int, int] = {}  # when it (-1) or a worker was last seen to move inside a stall
     lines: list[LineCounts] = []
     memory_mb: list[list[tuple[int, int]]] = []  # a fine and a coarse series of time and size
+    files: s.OpenFiles | None = None  # the latest while it worked, or the nearest to the limit
+    open_files: list[list[tuple[int, int]]] = []  # a fine and a coarse series of time and number
+    pauses: dict[int, tuple[int, int]] = {}  # that work followed, by `bucket_of` their length: how many, and their sum
+    standing: s.Standing | None = None
     profile: Profile | None = None
     history: str = ""  # for each recent second, the digit of the part that marked it
 

@@ -25,7 +25,10 @@ def status_line(diagnosis: Diagnosis, mode: Text, width: int) -> Text:
     snapshot = diagnosis.snapshot
     period = shown_period(snapshot)
     facts = [(3, units.extent(snapshot))] if snapshot.ranks else []
-    if snapshot.steps:
+    batches = [rank.batches for rank in snapshot.ranks.values()]
+    if any(batches) and None not in batches and snapshot.job.can.see_inside:
+        facts.append((0, f"batch {max(filter(None, batches)):,}"))
+    elif snapshot.steps:
         facts.append((0, f"step {snapshot.steps:,}"))
     if period.wall_us:
         if step_us := units.step_us(period, min(snapshot.ranks)):

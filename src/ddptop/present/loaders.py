@@ -6,9 +6,9 @@ from collections.abc import Iterable
 
 from rich.text import Text
 
-from ..findings import words
+from ..findings import slowdown, words
 from ..model.snapshot import Loader, Rank, Snapshot
-from ..wire import codes
+from ..wire import codes, roles
 from ..wire.frames import own_frame
 from ..wire.samples import Frame, Usage, WorkerRow
 from . import units
@@ -73,7 +73,17 @@ def loaders_view(snapshot: Snapshot, ranks: Iterable[Rank], width: int) -> list[
             if loader.state.workers:
                 lines += worker_table(rank, loader, width, full=True)
             lines.append(Text())
-    return lines or [Text(" No DataLoader has been iterated over.")]
+        if own_us := shown_period(snapshot).tallies[rank.number].own_input_us * (
+            not any(each.facts.relayed for each in rank.loaders)
+        ):
+            share = units.share(own_us, shown_period(snapshot).parts[rank.number].total)
+            where = slowdown.blamed_line([], 0, slowdown.role_shares(rank, roles.INPUTS))
+            lines += [
+                Text(f" Rank {rank.number}  input from the job's own code", "bold cyan"),
+                Text(f" waited for {share} of the time{words.at(where, ', mostly at ')}", "dim"),
+                Text(),
+            ]
+    return lines or [Text(" No DataLoader has been iterated over, and no other input is slow.")]
 
 
 def _describe(snapshot: Snapshot, rank: Rank, loader: Loader) -> list[Text]:
@@ -84,6 +94,8 @@ def _describe(snapshot: Snapshot, rank: Rank, loader: Loader) -> list[Text]:
     )
     if facts.num_workers is not None:
         title.append(f", {words.count(facts.num_workers, 'worker')}{' (persistent)' if facts.persistent else ''}")
+    if facts.relayed:
+        title.append(", behind a thread")
     if facts.epochs:
         title.append(f", pass {facts.epochs:,}")
     figures = []

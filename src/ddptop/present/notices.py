@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ..findings import gpu_faults, words
+from ..findings import gpu_faults, rendezvous, words
 from ..model.snapshot import Snapshot
 
 
 def blind_spots(snapshot: Snapshot) -> list[str]:
     """What could hide a fault, so that having no finding is no verdict."""
-    spots = []
+    spots = [waiting.sentence] if (waiting := rendezvous.unfilled(snapshot)) and not waiting.hung else []
     keys = sorted({key for rank in snapshot.ranks.values() for key in rank.facts.untimed if key in snapshot.uses})
     if names := ", ".join(list(dict.fromkeys(snapshot.uses[key].label for key in keys))[:4]):
         spots.append(

@@ -11,6 +11,7 @@ from ..model.periods import Period
 from ..model.snapshot import Snapshot
 
 UNKNOWN = "-"
+_RANK_LISTS = ("waiting_ranks", "present", "missing")  # a bare 0 would read as a count
 
 
 def number(value: float | None, unit: str = "") -> str:
@@ -110,13 +111,21 @@ def evidence(finding: Finding) -> list[tuple[str, str]]:
     for name, value in finding.evidence.items():
         several = isinstance(value, list) and value and isinstance(value[0], dict)
         items = value if several and isinstance(value, list) else [value]
-        rows += [(name.replace("_", " "), _plain(item)) for item in items if item not in (None, [])]
+        rows += [
+            (name.removesuffix("_ranks").replace("_", " "), _plain(item, name))
+            for item in items
+            if item not in (None, [])
+        ]
     return rows
 
 
-def _plain(value: object) -> str:
+def _plain(value: object, name: str) -> str:
+    if name in _RANK_LISTS and isinstance(value, list):
+        return words.ranks(value)
     if isinstance(value, dict):
-        return "; ".join(f"{key} {_plain(item)}" for key, item in value.items() if item not in (None, []))
+        return "; ".join(f"{key} {_plain(item, key)}" for key, item in value.items() if item not in (None, []))
     if isinstance(value, list) and all(isinstance(item, int) for item in value):
         return words.numbers(value) if value == sorted(value) else ", ".join(map(str, value))
+    if isinstance(value, list):
+        return ", ".join(map(str, value))
     return f"{value:,}" if isinstance(value, int) else str(value)

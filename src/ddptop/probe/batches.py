@@ -19,19 +19,30 @@ _PIECES = 16
 _BUDGET_BYTES = 1 << 20  # for one batch, of which each leaf may take a quarter of what is left
 _LEAST_BYTES = 256
 _MAX_LEAVES = 2048
+_SIZED_PARTS = 8
 
 
-def first_tensor_size(batch: Any, depth: int = 2) -> int:
+def elements(batch: Any, depth: int = 3) -> int:
+    """In its tensors. Of a long container, only the first few are looked at."""
     kind = type(batch)
-    first: Any
-    if kind is list or kind is tuple:
-        first = batch[0] if batch else None
-    elif issubclass(kind, (dict, UserDict)):
-        first = next(iter(dict.values(_as_dict(batch))), None)
-    else:
-        first, depth = batch, 0
-    size: int = first.numel() if type(first) is torch.Tensor else depth and first_tensor_size(first, depth - 1)
+    if kind is torch.Tensor:
+        size: int = batch.numel()
+        return size
+    parts = (batch if kind is list or kind is tuple else _parts(batch)) if depth else None
+    size = 0
+    for part in islice(parts or (), _SIZED_PARTS if depth > 1 else 2):
+        size += part.numel() if type(part) is torch.Tensor else elements(part, depth - 1)
     return size
+
+
+def count_leaves(batch: Any) -> int:
+    """The tensors and other values in it, each of which crosses from a worker on its own."""
+    todo, containers = [batch], 0
+    for each in todo:  # which grows as it is read
+        if (parts := _parts(each)) is not None and len(todo) < _MAX_LEAVES:
+            todo += islice(parts, _MAX_LEAVES)
+            containers += 1
+    return len(todo) - containers
 
 
 def fingerprint(batch: Any) -> str | None:

@@ -6,6 +6,7 @@ import functools
 import os
 import sys
 import weakref
+from datetime import timedelta
 from threading import get_ident
 from typing import Any
 
@@ -17,7 +18,7 @@ from . import groups, private, side_streams
 from .cuda_clock import Capture
 from .guard import RAISED, wrap
 from .private import Target
-from .rank import rank
+from .rank import rank, whole_number
 from .responder import calling_line
 from .timer import NO_SYNC, SyncFields
 
@@ -28,6 +29,7 @@ Launch = tuple[int, Any, groups.Group, int]  # the phase to go back to, the grou
 _RENDEZVOUS, _SEND, _RECV, _WAIT = map(OPS.index, ("rendezvous", "send", "recv", "wait"))
 _launched: weakref.WeakKeyDictionary[Any, list[SyncFields]] = weakref.WeakKeyDictionary()  # by work
 _MESSAGES = (_SEND, _RECV)
+_AVERAGING = (*map(OPS.index, ("all_reduce", "reduce_scatter", "reduce")), _SEND)
 _WORK = getattr(torch.distributed, "Work", None)
 _unwaited = [NO_SYNC]
 _blocking = [0, HOST]  # the work that is about to be waited for, and the phase to go back to
@@ -89,6 +91,8 @@ def begin_launch(op: int, process_group: Any, tensors: Any, peer: int = -1, tag:
     else:
         with private.unobserved():
             nbytes = _nbytes(tensors)
+    if nbytes > groups.largest_reduction[0] and op in _AVERAGING:
+        groups.largest_reduction[0] = nbytes
     if not is_message:
         sync = (group.key, seq + 1, op, nbytes, 0)
     elif 0 <= peer < len(group.members):
@@ -99,7 +103,7 @@ def begin_launch(op: int, process_group: Any, tensors: Any, peer: int = -1, tag:
         _miscounted.add(process_group)
         sync = (group.key, -1, op, nbytes, 0)
     if is_message or rank.phase == FORWARD:
-        rank.note_model_parallel()
+        rank.note("model_parallel", True)
     if Capture.depth:  # its replays will pass every hook by
         group.note_untimed()
     return enter(sync), process_group, group, seq
@@ -181,9 +185,17 @@ def _enter_rendezvous(args: Args, kwargs: dict[str, Any]) -> int | None:
     private.enable_flight_recorder()  # as late as possible, so that a size that the script sets stands
     if not can_block():
         return None
+    given = {**dict(zip(("backend", "init_method", "timeout", "world_size", "rank"), args)), **kwargs}  # noqa: B905
     for name in ("rank", "world_size"):
-        if isinstance(kwargs.get(name), int) and kwargs[name] >= 0:
-            rank.facts[name] = kwargs[name]
+        if isinstance(given.get(name), int) and given[name] >= 0:
+            rank.facts[name] = given[name]
+    # A script may set WORLD_SIZE for itself, but only a launcher sets both.
+    local, timeout = whole_number("LOCAL_WORLD_SIZE"), given.get("timeout")
+    rank.facts["rendezvous"] = {
+        "launched": local and whole_number("WORLD_SIZE"),
+        "local": local,
+        "timeout_s": timeout.total_seconds() if isinstance(timeout, timedelta) else None,
+    }
     rank.publish()
     return enter((0, 0, _RENDEZVOUS, 0, 0))
 

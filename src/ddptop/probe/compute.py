@@ -5,27 +5,34 @@ from __future__ import annotations
 import gc
 import sys
 import traceback
+from collections import Counter
 from collections.abc import Callable
 from threading import get_ident
+from time import monotonic_ns
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, is_anomaly_enabled, is_grad_enabled
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from ..wire.codes import BACKWARD, BLOCKED, COMPILE, COMPUTE_PHASES, FORWARD, GC, HOST, OPTIMIZER
-from . import devices, groups, private
+from . import devices, gradients, groups, private, switches
+from .batches import elements
 from .ddp import Marker
 from .guard import Guard, guarded, wrap
 from .imports import after_import
+from .loop import begin_run, count_backward, loop
 from .modules import wrap_modules
 from .rank import rank
 from .responder import calling_line
-from .timer import SWITCHING
+from .switches import Anomaly
+from .timer import SWITCHING, Site
 
 Args = tuple[Any, ...]
 Token = tuple[int, int]  # the phase to go back to, and the model's id
 
 _FIRST_COUNT, _COUNT_EVERY = 4, 256
+_SYNC_CHECK_EVERY = 16
+_GC_LINES_KEPT = 64
 _BEFORE_FORWARD = frozenset({HOST, OPTIMIZER})
 # Younger collections take microseconds. Python 3.14 has two generations where others have three.
 _OLD_GENERATION = 1 if sys.version_info >= (3, 14) else 2
@@ -47,10 +54,15 @@ class _State:
         self.first_optimizer = 0  # of the latest step
         self.batches_at_step = -1
         self.interrupted: dict[int, tuple[int, int]] = {}  # GC or COMPILE to the phase and thread that it broke into
+        self.gc_began_ns = 0
+        self.gc_ns: Counter[Site | None] = Counter()  # by the line at which each collection began
 
 
 _state = _State()
 _untimed_counter = guarded("counting untimed collectives", groups.count_untimed)
+_check_switches = guarded("checking for debugging switches", switches.check)
+_check_sync = guarded("checking that gradients are synced", gradients.check_sync)
+_explain_shortfall = guarded("finding unused parameters", Marker.explain_shortfall)
 
 
 def install() -> None:
@@ -60,6 +72,8 @@ def install() -> None:
     optimizer = Guard("timing the optimizer and counting steps")
     register_optimizer_step_pre_hook(guarded(optimizer, _enter_optimizer))
     register_optimizer_step_post_hook(guarded(optimizer, _leave_optimizer))
+    made = private.Target("torch.optim", "Optimizer.__init__")
+    wrap(optimizer, made, lambda args, kwargs: rank.note("has_optimizer", True))
     gc.callbacks.append(guarded("timing garbage collection", _on_gc))
     after_import(private.DYNAMO_CALLBACKS, guarded("timing compilation", _hook_compiler))
     after_import(private.DYNAMO_FRAMES, guarded("timing compiled functions", _hook_compiled_functions))
@@ -91,7 +105,7 @@ def _hook_compiled_functions() -> None:
 
 def _enter_compiled(model: int) -> None:
     if get_ident() == rank.thread:
-        _state.compiled_calls.append(_enter_forward(model, None))
+        _state.compiled_calls.append(_enter_forward(model, None, (), None))
 
 
 def _leave_compiled() -> None:
@@ -99,7 +113,7 @@ def _leave_compiled() -> None:
         _leave_forward(token, None)
 
 
-def _enter_forward(model: int, module: Any) -> Token | None:
+def _enter_forward(model: int, module: Any, args: Args, kwargs: object) -> Token | None:
     """Only the outermost call counts. An optimizer's closure may hold one."""
     phase = rank.phase
     if phase not in _BEFORE_FORWARD or get_ident() != rank.thread:
@@ -111,11 +125,23 @@ def _enter_forward(model: int, module: Any) -> Token | None:
     _state.forwards += 1
     if _state.forwards == _state.next_count[0]:
         _count_untimed()
+        _check_switches()
     if rank.between_steps is not None and phase == HOST:
         rank.between_steps()
     if private.cuda_is_up() and module is not None:
         devices.observe_model(module)
-    rank.switch(FORWARD)
+    rank.resume(FORWARD)
+    inferring = not is_grad_enabled() or (module is not None and not module.training)
+    if inferring is not loop.inferring:
+        begin_run(inferring)
+        if not rank.has_loader and not inferring:
+            with private.unobserved():
+                rank.items += elements((args, kwargs), depth=4)
+    if inferring:
+        rank.inferences += 1
+        loop.batches_before = rank.batches
+    else:
+        loop.forwards += 1
     return phase, model
 
 
@@ -136,14 +162,14 @@ def _meet_model(model: int, module: Any) -> None:
         rank.publish()
     # A model that is spread over ranks may be given the same batch on each, on purpose.
     if any(type(parameter).__name__ == "DTensor" for parameter in module.parameters()):
-        rank.note_model_parallel()
+        rank.note("model_parallel", True)
 
 
 def _leave_forward(token: Token, result: Any) -> None:
     phase, model = token
     with private.unobserved():
         _state.has_loss = not result.ndim if type(result) is Tensor else _holds_loss(result)
-    if rank.steps or rank.facts["loaders"] or model != _state.first_model:
+    if rank.steps or rank.has_loader or model != _state.first_model:
         rank.switch(phase)
     else:  # with neither a loader nor an optimizer, each call of the model is a batch
         rank.batches += 1
@@ -156,7 +182,7 @@ def _holds_loss(result: object) -> bool:
     return type(result) is tuple and any(type(each) is Tensor and not each.ndim for each in result[:4])
 
 
-def _enter_backward(args: Args, kwargs: dict[str, Any]) -> tuple[int, Marker | None] | None:
+def _enter_backward(args: Args, kwargs: dict[str, Any]) -> tuple[int, Marker | None, Args] | None:
     phase = rank.phase
     if phase == BACKWARD:  # reentrant checkpointing
         if Marker.latest is not None and args[0]:
@@ -171,17 +197,23 @@ def _enter_backward(args: Args, kwargs: dict[str, Any]) -> tuple[int, Marker | N
         devices.observe_loss(args[0])
         rank.site = calling_line()  # for the collectives on autograd's thread, whose stack has no such line
     rank.backwards += 1
+    count_backward()
+    if is_anomaly_enabled() or Anomaly.on:
+        Anomaly.on = is_anomaly_enabled()
+        Anomaly.backwards += Anomaly.on
     if not _state.has_loss:
         rank.phase = FORWARD  # what led up to this was the loss, though no module computed it
-    rank.switch(BACKWARD)
+    rank.resume(BACKWARD)
     marker = Marker.latest
-    return phase, marker.watch(args[0][0]) if marker is not None and args[0] else None
+    return phase, marker.watch(args[0][0]) if marker is not None and args[0] else None, args[0]
 
 
-def _leave_backward(token: tuple[int, Marker | None], result: object) -> None:
-    phase, marker = token
+def _leave_backward(token: tuple[int, Marker | None, Args], result: object) -> None:
+    phase, marker, roots = token
     if marker is not None:
         marker.watching = False
+        if marker.fell_short:
+            _explain_shortfall(marker, roots[0])
     if rank.phase == BLOCKED:
         rank.end_span(phase, True)
     else:
@@ -204,7 +236,9 @@ def _enter_optimizer(optimizer: object, args: object, kwargs: object) -> None:
         _state.optimizer_depth = 0  # a step that raised never left
     if rank.phase == HOST or (rank.phase == FORWARD and not _state.optimizer_depth):
         _state.before_optimizer = rank.phase
-        rank.switch(OPTIMIZER)
+        if rank.steps % _SYNC_CHECK_EVERY == 1 and gradients.uses:
+            _check_sync(optimizer)
+        rank.resume(OPTIMIZER)
     _state.optimizer_depth += 1
 
 
@@ -228,9 +262,24 @@ def _leave_optimizer(optimizer: object, args: object, kwargs: object) -> None:
 def _on_gc(event: str, info: dict[str, int]) -> None:
     if info["generation"] >= _OLD_GENERATION:
         if event != "start":
+            if rank.phase == GC:
+                _note_collection()
             _resume(GC)
         elif not _is_switching():
+            _state.gc_began_ns = monotonic_ns()
             _interrupt(GC)
+
+
+def _note_collection() -> None:
+    """A line is named once it has begun most of the collector's time, and more than one collection."""
+    line, by_line = calling_line(), _state.gc_ns
+    again = line in by_line
+    by_line[line if again or len(by_line) < _GC_LINES_KEPT else None] += monotonic_ns() - _state.gc_began_ns
+    top, top_ns = by_line.most_common(1)[0]
+    if 3 * top_ns < 2 * sum(by_line.values()):
+        rank.note("collects_at", None)
+    elif again and line == top:
+        rank.note("collects_at", top)
 
 
 def _is_switching() -> bool:

@@ -10,14 +10,18 @@ from collections.abc import Callable
 from threading import get_ident
 from typing import Any
 
+from torch import is_grad_enabled
+
 from ..wire.codes import BACKWARD, OPS
-from . import collectives, groups, private
+from . import collectives, gradients, groups, private
 from .guard import Guard, Passing, guarded, report, wrap
+from .loop import loop
 from .rank import rank
 
 Args = tuple[Any, ...]
 
 _GRADIENTS, _BUFFERS, _SETUP = map(OPS.index, ("gradients", "buffers", "setup"))
+_SEARCHES = 8
 _gradient_wait = Guard("timing DDP's gradient wait")
 
 
@@ -35,6 +39,9 @@ class Marker:
         self.group.has_ddp = True
         self.nbytes = sum(p.numel() * p.element_size() for p in ddp.parameters() if p.requires_grad)
         self.collectives = 0  # in the last backward that had any
+        self.use = gradients.uses.setdefault(ddp, gradients.Use())
+        self.fell_short = False  # of the usual collectives, in this backward
+        self._searches = 0
         self.rebuilding = True
         self.watching = False  # the hook stays on a graph that is retained
         self._count = self.group.counter(ddp.process_group)
@@ -62,6 +69,13 @@ class Marker:
             return None
         return self
 
+    def explain_shortfall(self, loss: Any) -> None:
+        """A walk over the graph is slow, so a job that often falls short gets few."""
+        self.fell_short = False
+        if self._searches < _SEARCHES + rank.backwards // 1000:
+            self._searches += 1
+            loop.unused = rank.backwards, gradients.unreached(loss.grad_fn)
+
     def watch_nested(self, output: Any) -> None:
         if self.watching and (root := getattr(output, "grad_fn", None)) is not None:
             self._hook_nested_root(root)
@@ -73,6 +87,7 @@ class Marker:
 
     def _computed(self) -> None:
         count = self._count()
+        self.fell_short = self.use.expects_sync and count - self._count_before < (self.collectives or 1)
         # Under no_sync nothing was launched, or only collectives that have been waited for already.
         if count > self._count_before and rank.phase == BACKWARD and self.watching:
             seq, key, latest = count - self.group.skew, self.group.key, rank.sync
@@ -121,10 +136,17 @@ def _forget() -> None:
 
 def _before_forward(args: Args, kwargs: object) -> None:
     ddp, marker = args[0], Marker.latest
-    if marker is not None and marker.ddp() is ddp and not marker.rebuilding:
-        return
-    if get_ident() != rank.thread or not (rank.started or rank.start()):
-        return
+    if marker is None or marker.ddp() is not ddp or marker.rebuilding:
+        if get_ident() != rank.thread or not (rank.started or rank.start()):
+            return
+        marker = _turn_to(ddp)
+    if is_grad_enabled():
+        use = marker.use
+        use.trained, use.expects_sync = True, ddp.require_backward_grad_sync
+        use.synced |= use.expects_sync
+
+
+def _turn_to(ddp: Any) -> Marker:
     marker = _markers.get(ddp)
     if marker is None:
         marker = _markers[ddp] = Marker(ddp)
@@ -133,6 +155,7 @@ def _before_forward(args: Args, kwargs: object) -> None:
     Marker.latest = marker
     marker.rebuilding = private.will_rebuild_buckets(ddp)
     _rebuild_hook.keep(any(each.rebuilding for each in _markers.values()))
+    return marker
 
 
 def _before_delayed_reduce(args: Args, kwargs: object) -> None:

@@ -84,6 +84,7 @@ class Group:
 # By id, as a reference of ours would keep a destroyed group's threads and communicators alive.
 _groups: dict[int, Group] = {}
 _generations: Counter[str] = Counter()
+largest_reduction = [0]  # in bytes, of the job's own
 
 
 def install() -> None:

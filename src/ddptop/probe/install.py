@@ -9,7 +9,23 @@ from types import CodeType, FunctionType
 
 import torch
 
-from . import collectives, compute, ddp, devices, functional, groups, guard, loaders, private, responder, window, worker
+from . import (
+    collectives,
+    compute,
+    ddp,
+    devices,
+    functional,
+    gradients,
+    groups,
+    guard,
+    loaders,
+    loop,
+    private,
+    responder,
+    switches,
+    window,
+    worker,
+)
 from .rank import rank
 
 _MARK = "_ddptop_probed"
@@ -26,9 +42,9 @@ def install() -> None:
     if guard.problems:
         rank.open()  # to report that, as hooks that torch.compile can see would slow the job
         return
-    parts = [responder, compute, devices, loaders, worker, window]
+    parts = [responder, compute, loop, switches, devices, loaders, worker, window]
     if torch.distributed.is_available():
-        parts += [groups, collectives, functional, ddp]
+        parts += [groups, collectives, functional, ddp, gradients]
     for part in parts:
         guard.guarded(part.__name__.rpartition(".")[2], part.install)()
 

@@ -16,9 +16,10 @@ from ..wire import ring
 from ..wire.codes import COMPUTE_PHASES, DATA, EPOCH_START, HOST
 from ..wire.debug import dropped
 from . import private, window
-from .batches import fingerprint, first_tensor_size
+from .batches import count_leaves, elements, fingerprint
 from .guard import RAISED, guarded, note, wrap
 from .imports import after_import
+from .loop import loop
 from .private import Target
 from .rank import rank
 from .responder import frames_of
@@ -27,7 +28,9 @@ Args = tuple[Any, ...]
 
 _FEATURE = "timing the DataLoader"
 _PASSES_KEPT = 3
+_RELAYED = -1  # in place of the phase to go back to
 _OTHERS = object()
+_REMAKERS = ("/accelerate/data_loader.py", "/utilities/data.py")
 _KILLED = re.compile(r"\(pid (\d+)\) is killed by signal: ([^.]+)")
 
 
@@ -36,6 +39,7 @@ class _Origin:
 
     def __init__(self, loader: Any, stack: list[tuple[str, int, str]]) -> None:
         self.stack = stack
+        self.dataset = id(getattr(loader, "__dict__", {}).get("dataset"))
         self.entry: _Entry | None = None
         self.settings = {
             "prefetch_factor": getattr(loader, "prefetch_factor", None),
@@ -94,7 +98,11 @@ def _made(loader: Any, result: object) -> None:
     # A framework may make the loader far below the user's line, and the board has room for few frames.
     frames = frames_of(sys._getframe(2))
     stack = frames[:4] + [frame for frame in frames[4:] if "-packages/" not in frame[0]][:6]
-    _origins[id(loader)] = _Origin(loader, stack)
+    origin = _Origin(loader, stack)
+    # Lightning and Accelerate make the user's loader again, with their own sampler.
+    if any(each in frame[0] for frame in stack[:4] for each in _REMAKERS):
+        origin.stack = next((each.stack for each in list(_origins.values()) if each.dataset == origin.dataset), stack)
+    _origins[id(loader)] = origin
 
 
 def _iterator_made(args: Args, result: object) -> None:
@@ -126,8 +134,6 @@ def _entry_of(iterator: Any) -> _Entry:
             entry = _Entry(len(_entries), key, {**facts, "stack": origin.stack})
             _entries.append(entry)
             rank.facts["loaders"].append(entry.facts)
-            if entry.id == 0:
-                rank.batches = 0  # model calls stood in for batches until now
             rank.publish()
         origin.entry, entry.origin = entry, weakref.ref(origin)
     if entry.iterator is None or entry.iterator() is not iterator:
@@ -165,7 +171,7 @@ def _leave_iter(phase: int, result: object) -> None:
 def _enter_next(args: Args, kwargs: object) -> tuple[int, _Entry, int] | None:
     iterator, phase = args[0], rank.phase
     if (phase != HOST or get_ident() != rank.thread or not rank.started) and not _can_wait():
-        return None
+        return _enter_relayed(iterator) if get_ident() != rank.thread else None
     if rank.between_steps is not None and phase == HOST:
         rank.between_steps()
     entry, position = _reading[0], private.batches_yielded(iterator)
@@ -173,12 +179,10 @@ def _enter_next(args: Args, kwargs: object) -> tuple[int, _Entry, int] | None:
         entry = _reading[0] = _entry_of(iterator)
         rank.switch(phase)
         rank.set_source(entry.id, -1)
-        if not position:
-            _begin_pass(entry, iterator)
-        if not position or entry.announced() is not iterator:  # a resumed iterator begins in the middle
-            entry.announced = weakref.ref(iterator)
-            if entry.has_workers:
-                _post_queues()
+        if not rank.has_loader:
+            rank.has_loader, rank.batches = True, 0  # calls of the model stood in for batches until now
+            loop.batches_before = 0
+        _announce(entry, iterator, position, relayed=False)
         rank.leave_out()
     if entry.has_workers:
         rank.set_source(entry.id, private.owing_worker(iterator.__dict__))
@@ -186,28 +190,55 @@ def _enter_next(args: Args, kwargs: object) -> tuple[int, _Entry, int] | None:
     return phase, entry, position
 
 
+def _enter_relayed(iterator: Any) -> tuple[int, _Entry, int] | None:
+    """On a prefetching thread, whose own waits are not the rank's. The loader is described all the same."""
+    if rank.thread is None or rank.ring is None:
+        return None
+    entry, position = _entry_of(iterator), private.batches_yielded(iterator)
+    _announce(entry, iterator, position, relayed=True)
+    return _RELAYED, entry, position
+
+
+def _announce(entry: _Entry, iterator: Any, position: int, relayed: bool) -> None:
+    if entry.facts.get("relayed", False) != relayed:
+        entry.facts["relayed"] = relayed
+        rank.publish()
+    if not position:
+        _begin_pass(entry, iterator)
+    if not position or entry.announced() is not iterator:  # a resumed iterator begins in the middle
+        entry.announced = weakref.ref(iterator)
+        if entry.has_workers:
+            _post_queues()
+
+
 def _leave_next(token: tuple[int, _Entry, int], batch: object) -> None:
     phase, entry, position = token
     if batch is RAISED:
         if sys.exc_info()[0] is StopIteration:
-            rank.phase = EPOCH_START  # it shut its workers down
-            _wait_for_workers(entry.id)
+            if phase != _RELAYED:
+                rank.phase = EPOCH_START  # it shut its workers down
+                _wait_for_workers(entry.id)
             _count_pass(entry, position)
         else:
             for pid, number in private.signalled_workers(entry.iterator and entry.iterator()):
                 _note_killed(pid, signal.strsignal(number) or str(number))
         _end_fingerprints(entry)
-        rank.end_span(phase)
+        if phase != _RELAYED:
+            rank.end_span(phase)
         return
-    rank.batches += 1
-    with private.unobserved():
-        rank.end_span(phase, False, first_tensor_size(batch))
-    if entry.current is not None:
+    if phase != _RELAYED:
+        rank.batches += 1
         with private.unobserved():
-            entry.current["hashes"].append(fingerprint(batch))
-        if len(entry.current["hashes"]) >= entry.hashes_wanted:
+            rank.items = elements(batch)
+        rank.end_span(phase)
+    if (current := entry.current) is not None:
+        with private.unobserved():
+            current["hashes"].append(fingerprint(batch))
+        entry.facts["leaves"] = entry.facts.get("leaves") or count_leaves(batch)
+        if len(current["hashes"]) >= entry.hashes_wanted:
             _end_fingerprints(entry)
-        rank.leave_out()
+        if phase != _RELAYED:
+            rank.leave_out()
 
 
 def _begin_pass(entry: _Entry, iterator: Any) -> None:

@@ -16,12 +16,13 @@ _TARGET = private.Target("torch.nn", "Module.__call__")
 
 
 def wrap_modules(
-    guard: Guard, phases: Container[int], before: Callable[[int, Any], Any], after: Callable[[Any, Any], None]
+    guard: Guard, phases: Container[int], before: Callable[..., Any], after: Callable[[Any, Any], None]
 ) -> None:
-    """As `wrap` does, with `before(id, module)`, which need not hear of calls outside these phases."""
+    """As `wrap` does, with `before(id, module, args, kwargs)`, which need not hear of calls outside these phases."""
     original, is_compiling = torch.nn.Module.__call__, private.is_dynamo_compiling
     if getattr(getattr(original, "__code__", None), "co_names", ()) != private.MODULE_CALLS:
-        wrap(guard, _TARGET, lambda args, kwargs: before(id(args[0]), args[0]), after)  # it does more than is known
+        # It does more than is known.
+        wrap(guard, _TARGET, lambda args, kwargs: before(id(args[0]), args[0], args[1:], kwargs), after)
         return
 
     def ddptop_hook(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -30,7 +31,7 @@ def wrap_modules(
         if rank.phase in phases and guard.on:
             token = None
             try:
-                token = before(id(self), self)
+                token = before(id(self), self, args, kwargs)
             except Exception as error:  # noqa: BLE001
                 guard.fail(error)
             if token is not None:

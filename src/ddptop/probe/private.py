@@ -49,6 +49,7 @@ RUN_BACKWARD = Target("torch.autograd", "_engine_run_backward")
 COMPILE_START = Target(DYNAMO_CALLBACKS, "CompilationCallbackHandler.run_start_callbacks")
 COMPILE_END = Target(DYNAMO_CALLBACKS, "CompilationCallbackHandler.run_end_callbacks")
 COMPILE_CONTEXT = Target(DYNAMO_FRAMES, "OptimizeContext.__init__")
+DDP_INIT = Target(_DDP, "DistributedDataParallel.__init__")
 DDP_SETUP = Target(_DDP, "_verify_param_shape_across_processes")
 DDP_PRE_FORWARD = Target(_DDP, "DistributedDataParallel._pre_forward")
 DDP_NEW_GROUP = Target(_DDP, "DistributedDataParallel._update_process_group")
@@ -209,6 +210,22 @@ def timeout_s(group: Any) -> float | None:
 
 def will_rebuild_buckets(ddp: Any) -> bool:
     return not ddp._has_rebuilt_buckets and (ddp.static_graph or not ddp.find_unused_parameters)
+
+
+def reduces_in_python(ddp: Any) -> bool:
+    """Then its forward may be compiled whole, and pass every hook by."""
+    return bool(getattr(ddp, "_use_python_reducer", False))
+
+
+def leaves_below(root: Any) -> tuple[set[int], bool]:
+    """The ids of the tensors that a graph leads to, and whether reentrant checkpointing hides a part of it."""
+    nodes, seen = [root], {root}
+    for node in nodes:  # which grows as it is read
+        new = {each for each, _ in node.next_functions if each is not None} - seen
+        seen |= new
+        nodes += new
+    opaque = any("Checkpoint" in type(node).__name__ for node in nodes)
+    return {id(node.variable) for node in nodes if type(node).__name__ == "AccumulateGrad"}, opaque
 
 
 def enable_flight_recorder() -> None:

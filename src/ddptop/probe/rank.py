@@ -32,6 +32,7 @@ class Rank(Timer):
         self.thread = thread
         self.ring: ring.RingWriter | None = None
         self.backwards = 0
+        self.has_loader = False  # that the training thread iterates over
         self.between_steps: Callable[[], None] | None = None
         self.facts: dict[str, Any] = {"loaders": [], "groups": [], "killed_workers": [], "gpus": []}
         for reset in self.resets:
@@ -65,8 +66,8 @@ class Rank(Timer):
             torch=str(torch.__version__),
             problems=guard.problems,
             script=getattr(sys.modules.get("__main__"), "__file__", None),
-            rank=_whole_number("RANK"),
-            world_size=_whole_number("WORLD_SIZE"),
+            rank=whole_number("RANK"),
+            world_size=whole_number("WORLD_SIZE"),
         )
         self.publish()
         responder.start(self.ring, self.requests, lambda: self.thread)
@@ -86,9 +87,9 @@ class Rank(Timer):
             self.facts.update(rank=distributed.get_rank(), world_size=distributed.get_world_size(), joined=True)
         self.publish()
 
-    def note_model_parallel(self) -> None:
-        if not self.facts.get("model_parallel"):
-            self.facts["model_parallel"] = True
+    def note(self, fact: str, value: object) -> None:
+        if self.facts.get(fact) != value:
+            self.facts[fact] = value
             self.publish()
 
     def publish(self) -> None:
@@ -114,7 +115,7 @@ def open_ring(layout: ring.Layout) -> ring.RingWriter | None:
         return None
 
 
-def _whole_number(variable: str) -> int | None:
+def whole_number(variable: str) -> int | None:
     value = os.environ.get(variable, "")
     return int(value) if value.isdecimal() else None
 

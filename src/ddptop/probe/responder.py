@@ -23,6 +23,7 @@ from . import guard
 
 _PR_SET_PTRACER = 0x59616D61
 _MAX_DEPTH = 100
+_OTHER_THREADS, _OTHERS_DEPTH = 16, 20  # so many fit on the board
 _NOT_THE_JOBS = (os.path.dirname(__file__), os.path.dirname(os.__file__), "<")
 
 Handler = Callable[[dict[str, Any]], object]
@@ -57,7 +58,7 @@ def start(writer: ring.RingWriter, handlers: dict[str, Handler], thread: Callabl
     with contextlib.suppress(FileExistsError):
         os.mkfifo(path, 0o600)
     fd = os.open(path, os.O_RDWR)  # holding the write end too, it never reads end of file
-    handlers = {**handlers, "stack": lambda request: stack_of(thread())}
+    handlers = {**handlers, "stack": lambda _: stack_of(thread()), "threads": lambda _: _other_stacks(thread())}
     busy = _thread.allocate_lock()
     # A raw thread stays out of threading.enumerate(), which some jobs join or count.
     _thread.start_new_thread(_serve, (fd, os.fstat(fd), writer, handlers, busy))
@@ -93,14 +94,27 @@ def _quiesce(busy: _thread.LockType, pid: int) -> None:
 
 
 def stack_of(thread: int | None) -> list[tuple[str, int, str]]:
-    # On some 3.11 releases a collection inside _current_frames() deadlocks the interpreter.
+    return frames_of(of_all_threads(sys._current_frames).get(thread or 0))
+
+
+def _other_stacks(thread: int | None) -> list[list[tuple[str, int, str]]]:
+    others = [frame for each, frame in of_all_threads(sys._current_frames).items() if each != thread]
+    return [frames_of(frame, _OTHERS_DEPTH) for frame in others[:_OTHER_THREADS]]
+
+
+def of_all_threads(read: Callable[[], dict[int, Any]]) -> dict[int, Any]:
+    """On some 3.11 releases a collection inside _current_frames() or its like deadlocks the interpreter."""
     enabled = gc.isenabled()
     gc.disable()
     try:
-        return frames_of(sys._current_frames().get(thread or 0))
+        return read()
     finally:
         if enabled:
             gc.enable()
+
+
+def outside_torch(frames: list[tuple[str, int, str]]) -> list[tuple[str, int, str]]:
+    return [each for each in frames if "/torch/" not in each[0] and not each[0].startswith(_NOT_THE_JOBS[0])]
 
 
 def calling_line() -> tuple[str, int, str] | None:

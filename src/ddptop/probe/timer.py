@@ -7,7 +7,7 @@ from time import monotonic_ns
 from typing import Protocol
 
 from ..wire import ring
-from ..wire.codes import HOST, PHASES
+from ..wire.codes import HOST, PAUSE_FLOOR_US, PHASES
 from ..wire.ring import (
     GROUP,
     LAST_STAMP,
@@ -29,6 +29,7 @@ NO_SYNC: SyncFields = (0, 0, 0, 0, 0)
 Site = tuple[str, int, str]  # file, line, function
 Close = bytes  # the part of a record before its totals, as it was when the host ended the span
 
+_PAUSE_NS = 1000 * PAUSE_FLOOR_US
 _CAPACITY = ring.RANK.capacity
 _pack_counts = struct.Struct(f"={GROUP - ring.STEPS}q").pack_into
 
@@ -52,6 +53,7 @@ class Timer:
         self.steps = 0
         self.batches = 0
         self.flags = 0
+        self.items = self.inferences = 0  # in the span that is open
         self.sync = NO_SYNC  # the latest that it entered
         self.site: Site | None = None  # on CUDA, the line that called it
         self.through_ns = 0  # the host time that the totals reach
@@ -79,12 +81,20 @@ class Timer:
         self.through_ns = now_ns
         self._slot[PHASE] = self.phase = phase
 
-    def end_span(self, phase: int, synced: int = 0, items: int = 0) -> None:
+    def resume(self, phase: int) -> None:
+        """Like `switch`, but a pause that ends here gets a span of its own, so that pauses can be counted."""
+        if self.phase == HOST and monotonic_ns() - self._slot[SINCE_NS] > _PAUSE_NS:
+            self.end_span(phase)
+        else:
+            self.switch(phase)
+
+    def end_span(self, phase: int, synced: int = 0) -> None:
         """Enter `phase`, and put what came before on record.
 
         If it ended in the latest sync, `synced` is 1 for a wait, or else LAUNCH or JOINED.
         """
-        _pack_counts(self._record, 0, self.steps, self.batches, self.flags, synced, items)
+        _pack_counts(self._record, 0, self.steps, self.batches, self.flags, synced, self.items, self.inferences)
+        self.items = self.inferences = 0
         if self.clock is not None:
             self._mark(self.clock, phase, self._slot[ring.STEPS : TOTALS_NS].tobytes())
             return

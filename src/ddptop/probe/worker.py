@@ -18,6 +18,7 @@ from ..wire.codes import DONE, FETCHING, IDLE, STARTING, UNKNOWN
 from ..wire.debug import dropped, ignoring
 from ..wire.runtime import ASK_SUFFIX, JOB_VARIABLE
 from . import guard, private, responder
+from .dataset import Inspection
 from .guard import RAISED, guarded, wrap
 from .imports import after_import
 from .rank import open_ring, rank
@@ -37,6 +38,7 @@ class _Worker:
         self.ring = writer
         self.thread = get_ident()
         self.fetching = False
+        self.inspection: Inspection | None = None  # until its first fetch has ended
         try:
             self._schedstat: int | None = os.open("/proc/thread-self/schedstat", os.O_RDONLY)
         except OSError:
@@ -88,8 +90,22 @@ def _before_first_fetch(args: Args, kwargs: object) -> None:
         _become_worker()  # in another library's worker loop
     if _Worker.current is not None and not _Worker.hooked:  # a rank's own fetches need no hook
         _Worker.hooked = True
+        _begin_inspection(_Worker.current, args[1])
         for target in _FETCHES:
             wrap(_FEATURE, target, _enter_fetch, _leave_fetch)
+
+
+def _inspect(worker: _Worker, dataset: object) -> None:
+    worker.inspection = Inspection(dataset)
+
+
+def _post_inspection(worker: _Worker) -> None:
+    inspection, worker.inspection = worker.inspection, None
+    worker.ring.post(ring.FACTS, inspection and inspection.result())
+
+
+_inspecting = guard.Guard("looking at the dataset")
+_begin_inspection, _end_inspection = guarded(_inspecting, _inspect), guarded(_inspecting, _post_inspection)
 
 
 def _retire(worker: _Worker, result: object) -> None:
@@ -121,4 +137,6 @@ def _leave_fetch(token: tuple[_Worker, Any, tuple[int, int, int]], batch: object
         padding = [0] * (ring.MAX_INDICES - len(indices))
         times = (now_ns - wall_ns, cpu_now_ns - cpu_ns, delay_now_ns - delay_ns)
         worker.ring.append(*times, len(indices), *indices, *padding)
+    if worker.inspection is not None:
+        _end_inspection(worker)
     worker.ring.show(now_ns, IDLE)

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 
 from .codes import PHASES
 
-MAGIC = b"ddptopR4"
+MAGIC = b"ddptopR5"
 _BOOKMARK_AT = 64
 _SLOT_AT = 704
 _BOARDS_AT = 1024
@@ -44,7 +44,7 @@ class Layout(NamedTuple):
         return self.ring_at + self.capacity * self.record.size
 
 
-REPLY, FACTS, QUEUES, DEVICE, PASSES = range(5)  # boards; a worker has the first alone
+REPLY, FACTS, QUEUES, DEVICE, PASSES = range(5)  # boards; a worker has the first two
 MAX_LOADERS = 128
 # PASSES holds no JSON, but for each loader the passes begun, and the length of the last one if it ran out, or -1.
 _PASS = struct.Struct("=qq")
@@ -52,8 +52,9 @@ _PASS = struct.Struct("=qq")
 # A rank changes its slot ten times a step, so it sets the stamps once and then stores single fields, in an
 # order that at worst leaves the phase just ended out of one reading.
 STAMP, SINCE_NS, PHASE, BEGAN_NS = range(4)
-# A record is a copy of the slot from here to NUMBER. The first five are set as a span ends.
-STEPS, BATCHES, FLAGS, SYNCED, ITEMS, GROUP, SEQ, OP, NBYTES, MESSAGE, LOADER, WORKER_ID, TOTALS_NS = range(4, 17)
+# A record is a copy of the slot from here to NUMBER. The first six are set as a span ends.
+STEPS, BATCHES, FLAGS, SYNCED, ITEMS, INFERENCES = range(4, 10)
+GROUP, SEQ, OP, NBYTES, MESSAGE, LOADER, WORKER_ID, TOTALS_NS = range(10, 18)
 NUMBER = TOTALS_NS + PHASES
 LAST_STAMP = NUMBER + 1
 
@@ -71,7 +72,7 @@ WORKER = Layout(
     # wall_ns, cpu_ns, delay_ns, count of indices, indices, number
     struct.Struct(f"<qqqh{MAX_INDICES}qQ"),
     capacity=96,
-    boards=(32768,),
+    boards=(32768, 8192),
 )
 
 

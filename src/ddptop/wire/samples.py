@@ -45,10 +45,11 @@ class Span(NamedTuple):
     sync: Sync | None = None
     loader: int = -1  # the loader that its data wait belongs to
     worker: int = -1  # the worker that owed the batch
-    items: int = 0  # elements in the batch's first tensor
+    items: int = 0  # elements in the batch's tensors
     flags: int = 0
     calls: int = 1  # collectives of that group that are folded into it; `sync` is the last, with the bytes of all
     stays_us: tuple[int, ...] = ()  # the time blocked in each, or in place of those the sum of their transfers
+    inferences: int = 0  # calls of the model that train nothing
 
 
 class Now(NamedTuple):
@@ -88,6 +89,24 @@ class SlowFetch(NamedTuple):
     indices: tuple[int, ...]  # of the batch's first samples
 
 
+class Held(NamedTuple):
+    """Something that a dataset holds."""
+
+    name: str
+    where: Frame | None = None  # a line that uses it
+    items: int = 0
+
+
+class OpenFiles(NamedTuple):
+    """Of a rank, or of that worker of its which is nearest to its limit."""
+
+    number: int
+    limit: int
+    worker: int = -1
+    shared_memory: bool = False  # the latest are tensors that came from a worker
+    kept_at: Frame | None = None  # the line that keeps each batch
+
+
 @dataclass
 class LoaderTick:
     """One loader's live workers, and the fetches that they finished during the tick."""
@@ -100,6 +119,9 @@ class LoaderTick:
     delay_us: int = 0  # and runnable, but waiting for a core
     slow: list[SlowFetch] = field(default_factory=list)
     mount: str | None = None  # where the files that the workers have open lie
+    copied_mb: int | None = None  # of the rank's memory, by all workers, as they touched it
+    largest: Held | None = None  # the longest Python list or dict
+    generator: Held | None = None  # a random generator that gives all workers the same numbers
 
 
 @dataclass
@@ -126,6 +148,7 @@ class RankTick:
     allocator_mb: list[tuple[int, int]] = field(default_factory=list)  # allocated and reserved, per GPU
     stream: StreamView | None = None
     entered: list[Sync] = field(default_factory=list)  # the latest collectives of groups whose spans are held back
+    files: OpenFiles | None = None
 
 
 @dataclass
@@ -151,6 +174,9 @@ class LoaderFacts:
     passes: list[Pass] = field(default_factory=list)
     epochs: int = 0  # iterations begun
     last_length: int | None = None  # batches in the latest iteration that ran out
+    relayed: bool = False  # another thread than the training one iterates over it
+    leaves: int = 0  # the tensors and other values in its first batch
+    maker: str = ""  # the framework that made it, if the user did not
 
 
 @dataclass
@@ -166,6 +192,34 @@ class Group:
     @property
     def members(self) -> list[int]:
         return [number for first, last in self.ranks for number in range(first, last + 1, max(1, self.stride))]
+
+
+@dataclass
+class Switch:
+    """A debugging switch that slows the job."""
+
+    name: str  # anomaly, launch-blocking or distributed-debug
+    share: float = 1  # of the backward passes for which it was on
+    on: bool = True
+    where: Frame | None = None
+
+
+@dataclass
+class Unsynced:
+    """A DDP module that is trained, and whose gradients or weights have not been averaged."""
+
+    steps: int  # at least
+    bypassed: bool  # its forward is not called; otherwise that is, but always under no_sync
+    where: Frame | None = None
+
+
+@dataclass
+class Rendezvous:
+    """What a rank brought to init_process_group."""
+
+    launched: int | None = None  # the ranks that its launcher starts
+    local: int | None = None  # of those, on this node
+    timeout_s: float | None = None
 
 
 @dataclass
@@ -189,6 +243,13 @@ class RankFacts:
     in_profiler: bool = False  # starting or exporting a window of ours
     problems: list[str] = field(default_factory=list)  # hooks that are off, and why
     untimed: list[int] = field(default_factory=list)  # keys of groups whose collectives pass the probe by
+    has_optimizer: bool = False
+    framework: str = ""  # whose loop calls the model
+    evaluates_at: list[Frame] = field(default_factory=list)  # lines that call the model and train nothing
+    collects_at: Frame | None = None  # the line at which most of the garbage collector's time begins
+    switches: list[Switch] = field(default_factory=list)
+    unsynced: Unsynced | None = None
+    rendezvous: Rendezvous | None = None
 
     @property
     def timed(self) -> bool:
@@ -213,6 +274,7 @@ class Stack:
     stall_age_us: int | None = None  # if taken during a stall: how long before the tick that began
     age_us: int | None = None  # and how long before the tick it was taken
     gpu_busy: bool = False  # the stream had work, so it shows where the host waited, and no cause
+    role: str = ""  # one of `roles`
 
 
 @dataclass
@@ -224,6 +286,35 @@ class Lines:
     counts: list[tuple[int, Frame, int]]  # phase, line, count; the phase is GPU_WORK if the stream had work
     worker: int = -1
     loader: int = -1
+    roles: list[tuple[str, Frame | None, int]] = field(default_factory=list)  # the same samples by `roles`
+
+
+@dataclass
+class Raised:
+    type: str
+    message: str = ""  # with secrets masked
+    frames: list[Frame] = field(default_factory=list)  # its traceback, innermost first
+
+
+@dataclass
+class Standing:
+    """How a stalled rank came to be where it is."""
+
+    rank: int
+    step: int = 0
+    handling: Raised | None = None
+    backwards: int = 0
+    skipped: int = 0  # backward passes that usually follow so many batches or calls of the model, and did not
+    skipped_steps: list[int] = field(default_factory=list)  # the latest of them
+    owes_backward: bool = False  # for the batch that it has now
+    inferring: bool = False  # it is inside a call of the model that trains nothing
+    unused: list[str] = field(default_factory=list)  # the first parameters that its last backward did not reach
+    unused_count: int = 0
+    unused_at: Frame | None = None  # the line that uses the first of them, or the condition around that
+    loops: int = 0  # around the training step, in the user's code
+    loops_left: int = 0  # of those, the ones that it is outside of
+    leaves_at: Frame | None = None  # the only line that breaks out of them
+    skips_at: Frame | None = None  # the only line that can pass backward by
 
 
 @dataclass
@@ -311,6 +402,7 @@ class Tick:
     stacks: list[Stack] = field(default_factory=list)
     lines: list[Lines] = field(default_factory=list)
     flights: list[Flight] = field(default_factory=list)
+    standings: list[Standing] = field(default_factory=list)
     profiles: list[Profile] = field(default_factory=list)
     notices: dict[str, str] = field(default_factory=dict)  # topic to text; empty text withdraws it
     end: End | None = None

@@ -1,0 +1,193 @@
+"""The job's own training loop, read from its source around the lines at which the probe saw the model called.
+
+The statements that the model's arguments come from are its input, whatever they call.
+"""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+from ..wire.samples import Frame
+from . import syntax
+from .frames import RawFrame, Sources, bare
+
+Line = tuple[str, int]
+_OPERATORS = ("__next__", "__getitem__", "__call__")
+
+
+class _Call(NamedTuple):
+    """A frame of the user's on the way to the model."""
+
+    frame: Frame
+    path: list[ast.AST]
+    direct: bool  # it calls the frame before it, with no library between them
+
+
+class TrainingLoop:
+    def __init__(
+        self, sources: Sources, training: Sequence[list[RawFrame]] = (), inference: Sequence[list[RawFrame]] = ()
+    ) -> None:
+        self._sources = sources
+        # A job that only infers has that for its step.
+        self._raw = (training, inference) if training else (inference, ())
+
+    @cached_property
+    def _training(self) -> list[list[_Call]]:
+        return [self._calls(site) for site in self._raw[0]]
+
+    def _calls(self, site: list[RawFrame]) -> list[_Call]:
+        frames = self._sources.frames(site)
+        return [
+            _Call(frame, syntax.path_to(tree, frame.line), not at or frames[at - 1].user)
+            for at, frame in enumerate(frames)
+            if frame.user and (tree := self._sources.tree(frame.file))
+        ]
+
+    @cached_property
+    def _training_lines(self) -> set[Line]:
+        return {call.frame[:2] for site in self._training for call in site}
+
+    @cached_property
+    def _input(self) -> set[Line]:
+        return {
+            (call.frame.file, line)
+            for site in self._training
+            for call, statement in _input_statements(site)
+            for line in syntax.head_of(statement)
+        }
+
+    @cached_property
+    def _called_for_input(self) -> dict[Line, set[str]]:
+        """In `model(get_batch())`, one line is both the step and its input."""
+        return {
+            (call.frame.file, line): {
+                syntax.callee(inner)
+                for outer in syntax.calls_in(call.path[-1])
+                for argument in syntax.arguments(outer)
+                for inner in ast.walk(argument)
+                if isinstance(inner, ast.Call)
+            }
+            - {bare(each.frame.function) for each in site}
+            for site in self._training
+            for call in site
+            for line in syntax.head_of(call.path[-1])
+        }
+
+    @cached_property
+    def _inference(self) -> set[Line]:
+        """The loops that run the model and train nothing, and the calls that lead to them."""
+        lines: set[Line] = set()
+        for site in map(self._calls, self._raw[1]):
+            looped = bool(site) and not site[0].direct  # as in a library's generate()
+            for frame, path, _ in site:
+                own = [each for each in syntax.loops_in(path) if not self._trains_in(frame.file, each)]
+                looped |= bool(own)
+                if looped and not self._trains_in(frame.file, (own or path)[0 if own else -1]):
+                    lines.update((frame.file, line) for line in syntax.lines_of(own[0] if own else path[-1]))
+        return lines
+
+    def _trains_in(self, file: str, node: ast.AST) -> bool:
+        return any(each == file and line in syntax.lines_of(node) for each, line in self._training_lines)
+
+    def makes_input(self, frames: Sequence[Frame]) -> bool:
+        for at, frame in enumerate(frames):
+            called = self._called_for_input.get(frame[:2])
+            if called is None and frame[:2] in self._input:
+                return True
+            if called and at and (bare(frames[at - 1].function) in (*called, *_OPERATORS) or "next" in called):
+                return not any(each[:2] in self._training_lines for each in frames[:at])
+        return False
+
+    def only_infers(self, frames: Sequence[Frame]) -> bool:
+        return any(frame[:2] in self._inference for frame in frames)
+
+    @cached_property
+    def _loops(self) -> list[tuple[Frame, syntax.Loop]]:
+        """Around the latest training step, the innermost first."""
+        site = self._training[-1] if self._training else []
+        return [(call.frame, loop) for call in site for loop in reversed(syntax.loops_in(call.path))]
+
+    def loops_left(self, frames: Sequence[Frame]) -> tuple[int, int, Frame | None]:
+        """How many loops there are, how many this stack is outside of, and the only line that leaves those."""
+        left = [
+            (at, loop)
+            for at, loop in self._loops
+            if not any(each.file == at.file and each.line in syntax.lines_of(loop) for each in frames)
+        ]
+        exits = [
+            (at, each)
+            for at, loop in left
+            for each in syntax.statements(loop, into_loops=False)
+            if isinstance(each, ast.Break | ast.Return)
+        ]
+        return len(self._loops), len(left), self._only(exits)
+
+    def skips_at(self) -> Frame | None:
+        """The only `continue` or empty `return` on the way to backward, or else the only condition around it."""
+        scopes: list[tuple[Frame, ast.AST]] = []
+        for call in self._training[-1] if self._training else ():
+            loops = syntax.loops_in(call.path)
+            scopes.append((call.frame, loops[-1] if loops else call.path[0]))
+            if loops:
+                break
+        own = [(at, each) for at, scope in scopes for each in syntax.statements(scope, into_loops=False)]
+        jumps = [
+            (at, each)
+            for at, each in own
+            if isinstance(each, ast.Continue)
+            or (isinstance(each, ast.Return) and (each.value is None or isinstance(each.value, ast.Constant)))
+        ]
+        guards = [(at, each) for at, each in own if isinstance(each, ast.If) and _calls_backward(each)]
+        return self._only(jumps or guards)
+
+    def keeps_batch_at(self) -> Frame | None:
+        """The only line that puts the loop's batch, or a part of it, into a container as it is."""
+        found = []
+        for at, loop in self._loops[:1]:
+            batch = syntax.written_by(loop)
+            for statement in syntax.statements(loop):
+                added = [each for call in syntax.calls_in(statement) if syntax.adds_to(call) for each in call.args]
+                if batch & {syntax.variable(part) for each in added for part in getattr(each, "elts", [each])}:
+                    found.append((at, statement))
+        return self._only(found)
+
+    def condition_around(self, frame: Frame) -> Frame:
+        tree = self._sources.tree(frame.file)
+        conditions = [each for each in (syntax.path_to(tree, frame.line) if tree else ()) if isinstance(each, ast.If)]
+        return self._only([(frame, each) for each in conditions[-1:]]) or frame
+
+    def _only(self, found: Sequence[tuple[Frame, ast.AST]]) -> Frame | None:
+        frames = {at._replace(line=syntax.lines_of(each).start) for at, each in found}
+        return self._sources.with_source(frames.pop()) if len(frames) == 1 else None
+
+
+def _calls_backward(node: ast.AST) -> bool:
+    return any(isinstance(each, ast.Call) and syntax.callee(each) == "backward" for each in ast.walk(node))
+
+
+def _input_statements(site: list[_Call]) -> Iterator[tuple[_Call, ast.AST]]:
+    """From the model's call outwards: each loop's head, and whatever the arguments are made from."""
+    wanted: set[str] = set()
+    inner: ast.AST | None = None
+    for call in site:
+        statement, loops = call.path[-1], syntax.loops_in(call.path)
+        passed = _passed(call, inner, wanted)
+        seeds = syntax.variables((node for each in passed for node in ast.walk(each)), ast.Load)
+        earlier = [each for each in syntax.statements(call.path[0]) if syntax.lines_of(each)[0] < call.frame.line]
+        found, wanted = syntax.sources_of(seeds, list(syntax.statements(loops[0])) if loops else earlier)
+        heads = [each for each in loops if isinstance(each, ast.For) or wanted & syntax.written_by(each)]
+        yield from ((call, each) for each in (*found, *heads) if each is not statement)
+        inner = call.path[0]
+
+
+def _passed(call: _Call, inner: ast.AST | None, wanted: set[str]) -> Iterable[ast.expr]:
+    calls = syntax.calls_in(call.path[-1])
+    if inner is None:
+        return [argument for each in calls for argument in syntax.arguments(each)]
+    if not call.direct or not isinstance(inner, ast.FunctionDef):
+        return []
+    named = [each for each in calls if syntax.callee(each) == inner.name] or calls
+    return [argument for each in named for argument in syntax.passed_as(each, inner, wanted)]

@@ -1,0 +1,62 @@
+"""What the collector asks of the probe's thread, and the answers as samples."""
+
+from __future__ import annotations
+
+from typing import TypeVar
+
+import msgspec
+
+from ..wire.debug import dropped
+from ..wire.frames import own_frame
+from ..wire.samples import Flight, Raised, Standing, Sync
+from ..wire.text import mask, printable
+from .frames import RawFrame, Sources, op_of
+from .probed import ProbedRank
+from .process import Process
+
+T = TypeVar("T")
+_MESSAGE_CHARS = 600
+
+
+def answer(process: Process, op: str, kind: type[T], timeout_s: float = 1) -> T | None:
+    try:
+        return msgspec.convert(process.ask(op, timeout_s), kind)
+    except msgspec.ValidationError:
+        dropped()
+        return None
+
+
+def stack(process: Process) -> list[RawFrame]:
+    return answer(process, "stack", list[RawFrame]) or []
+
+
+def other_threads(process: Process) -> list[list[RawFrame]]:
+    return answer(process, "threads", list[list[RawFrame]]) or []
+
+
+def flight(number: int, rank: ProbedRank) -> Flight | None:
+    since_ns, entries = rank.since_ns, answer(rank, "flight", list[tuple[int, int, str, list[RawFrame]]], timeout_s=2)
+    if entries is None or since_ns is None or not rank.is_still(since_ns):
+        return None
+    called_at = own_frame(rank.sources.stack(entries[0][3])) if entries else None
+    return Flight(number, [Sync(group, seq, op_of(name)) for group, seq, name, _ in entries], called_at)
+
+
+def standing(number: int, rank: ProbedRank) -> Standing | None:
+    since_ns, told = rank.since_ns, rank.ask("standing", 2)
+    if not isinstance(told, dict) or since_ns is None or not rank.is_still(since_ns):
+        return None
+    frames = rank.sources.frames(msgspec.convert(told.get("stack"), list[RawFrame]))
+    found = msgspec.convert({**told, "rank": number}, Standing)
+    found.handling = found.handling and cleaned(found.handling, rank.sources)
+    found.unused = [printable(name)[:120] for name in found.unused]
+    if (used_at := rank.sources.placed(found.unused_at)) is not None:
+        found.unused_at = rank.loop.condition_around(used_at)
+    found.loops, found.loops_left, found.leaves_at = rank.loop.loops_left(frames)
+    found.skips_at = rank.loop.skips_at()
+    return found
+
+
+def cleaned(error: Raised, sources: Sources) -> Raised:
+    message = printable(" ".join(mask(error.message).split()))[:_MESSAGE_CHARS]
+    return Raised(printable(error.type)[:80], message, sources.stack([frame[:3] for frame in error.frames]))

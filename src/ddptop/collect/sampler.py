@@ -1,0 +1,164 @@
+"""Takes a process's stacks, singly or in bursts: with py-spy, or else from inside."""
+
+from __future__ import annotations
+
+import random
+import time
+from collections import Counter
+from collections.abc import Callable
+from itertools import groupby, takewhile
+from typing import NamedTuple, TypeVar
+
+from ..wire import codes, roles
+from ..wire.debug import ignoring
+from ..wire.samples import Frame, Lines, Stack
+from . import procfs, pyspy, questions
+from .frames import RawFrame, is_fetching, phase_of
+from .probed import ProbedRank
+from .process import Process, RankProcess
+from .roles import Roles
+
+_BURST_S = 2
+_LINES_KEPT = 12
+_CHILDREN = 2
+_LONG_STEPS = 5
+
+T = TypeVar("T")
+Raw = list[RawFrame]
+
+
+class Target(NamedTuple):
+    rank: int
+    loader: int = -1
+    worker: int = -1
+
+
+class Sampler:
+    def __init__(self, has_probe: bool) -> None:
+        self.notice = ""
+        self._has_probe = has_probe
+        self._inside = False
+        self._failures = 0
+
+    def dump(self, since_ns: int | None, target: Target, process: Process, rank: RankProcess) -> Stack | None:
+        """`since_ns` is the start of the stall that it is to show, if any."""
+        probed = rank if isinstance(rank, ProbedRank) and process is rank else None
+        began_ns, gpu_busy = time.monotonic_ns(), bool(probed and probed.gpu_busy)
+        origin, raw, role = "py-spy", self._spy(process, rank, lambda: pyspy.dump(process.pid)), ""
+        if raw is None:
+            origin, raw = "inside", questions.stack(process)
+        if probed and raw and not gpu_busy:
+            role, raw = self._follow(probed, raw)
+        if not raw or (since_ns is not None and not (isinstance(rank, ProbedRank) and rank.is_still(since_ns))):
+            return None  # the stall ended first, so the stack may show something else
+        stack = Stack(target.rank, rank.sources.stack(raw), target.worker, target.loader, origin, role=role)
+        if since_ns is not None:
+            stack.stall_age_us, stack.age_us, stack.gpu_busy = -since_ns // 1000, -began_ns // 1000, gpu_busy
+            if probed and role in roles.INPUTS:
+                relayed = [each.id for each in probed.facts.loaders if each.relayed and role == roles.LOADER]
+                probed.input_stall = since_ns, relayed[0] if relayed else -1
+        return stack
+
+    def _follow(self, rank: ProbedRank, raw: Raw) -> tuple[str, Raw]:
+        """A wait for a thread is shown as that thread's stack, on top of the one that waits."""
+        reader = Roles(rank.sources, rank.loop)
+        if (role := reader.of(raw)) != roles.THREAD:
+            return role, raw
+        behind = reader.behind(questions.other_threads(rank)) or reader.behind(self._children(rank, _dumped))
+        return (behind[0][0], behind[0][1] + raw) if behind else (roles.INPUT, raw)
+
+    def burst(self, target: Target, process: Process, rank: RankProcess) -> Lines | None:
+        sources = rank.sources
+        samples, others = self._samples(process, rank)
+        counts: Counter[tuple[int, Frame]] = Counter()
+        for gpu_busy, raw in samples:
+            phase = codes.GPU_WORK if gpu_busy else phase_of(raw) if target.worker < 0 else codes.DATA
+            # An idle worker, or a rank that waits for one, is at no line that makes data slow.
+            if (phase != codes.DATA or is_fetching(raw)) and (frame := sources.innermost(raw)) is not None:
+                counts[phase, frame] += 1
+        top = [(phase, sources.with_source(frame), count) for (phase, frame), count in counts.most_common(_LINES_KEPT)]
+        lines = Lines(target.rank, len(samples), top, target.worker, target.loader)
+        if isinstance(rank, ProbedRank) and process is rank:
+            lines.roles = self._roles(rank, samples, others)
+        return lines if samples else None
+
+    def _roles(
+        self, rank: ProbedRank, samples: list[tuple[bool, Raw]], others: list[Raw] | None
+    ) -> list[tuple[str, Frame | None, int]]:
+        reader, behind = Roles(rank.sources, rank.loop), []
+        known = {raw: reader.of(raw) for raw in {tuple(raw) for _, raw in samples}}
+        found = [("" if gpu_busy else known[tuple(raw)], raw) for gpu_busy, raw in samples]
+        # A stall has stacks of its own, and would weigh far too much among so few samples.
+        longest = pyspy.RATE_HZ * max(1, _LONG_STEPS * (rank.usual_step_s or _BURST_S))
+        runs = [list(run) for _, run in groupby(found, key=lambda each: each[0] in roles.ON_HOST)]
+        found = [each for run in runs if len(run) <= longest or run[0][0] not in roles.ON_HOST for each in run]
+        if any(role == roles.THREAD for role, _ in found):
+            if others is None:
+                others = [raw for each in _repeated(lambda: questions.other_threads(rank), 0.5) for raw in each]
+            behind = reader.behind(others) or reader.behind(self._children(rank, _recorded))
+        counts = reader.count(found, behind)
+        for (role, frame), count in counts.most_common()[_LINES_KEPT:]:
+            counts[role, frame] -= count
+            counts[role, None] += count
+        return [(role, frame and rank.sources.with_source(frame), n) for (role, frame), n in counts.items() if n]
+
+    def _children(self, rank: ProbedRank, take: Callable[[int], list[Raw]]) -> list[Raw]:
+        """The stacks of the latest processes that it started, less the frames that they inherited."""
+        workers = {worker.pid for loader in list(rank.loaders.values()) for worker in list(loader.workers.values())}
+        stacks = []
+        for pid in (
+            [] if self._inside else [each for each in procfs.children(rank.pid) if each not in workers][-_CHILDREN:]
+        ):
+            with ignoring(pyspy.SpyFailed):
+                stacks += take(pid)
+        return [
+            list(takewhile(lambda each: not each[0].endswith("/multiprocessing/process.py"), raw)) for raw in stacks
+        ]
+
+    def _samples(self, process: Process, rank: RankProcess) -> tuple[list[tuple[bool, Raw]], list[Raw] | None]:
+        """Stacks, each with whether the GPU had work, which only the probe can tell. And other threads', if any."""
+        if isinstance(rank, ProbedRank) and process is rank and rank.gpu_busy is not None:
+            return _repeated(lambda: questions.answer(rank, "sample", tuple[bool, Raw])), None
+        threads = self._spy(process, rank, lambda: pyspy.record_threads(process.pid, _BURST_S))
+        if threads is None:
+            return [(False, raw) for raw in _repeated(lambda: questions.stack(process))], None
+        return [(False, raw) for each in threads[:1] for raw in each], [raw for each in threads[1:] for raw in each]
+
+    def _spy(self, process: Process, rank: RankProcess, take: Callable[[], T]) -> T | None:
+        """py-spy's stacks, or None to take them from inside the process."""
+        if self._inside or (self._has_probe and not rank.sources.is_utf8):  # py-spy drops other files' frames
+            return None
+        try:
+            stacks = take()
+        except pyspy.SpyUnavailable as error:
+            self._fall_back(str(error))
+        except pyspy.SpyFailed as error:
+            self._failures += process.meter.alive()
+            if self._failures >= 5:
+                self._fall_back(f"py-spy keeps failing ({error}).")
+        else:
+            self._failures = 0
+            return stacks
+        return None
+
+    def _fall_back(self, reason: str) -> None:
+        if not self._has_probe:
+            return
+        self._inside = True
+        self.notice = f"{reason} Until then stacks come from inside the job, which is silent while the GIL is held."
+
+
+def _dumped(pid: int) -> list[Raw]:
+    return [pyspy.dump(pid)]
+
+
+def _recorded(pid: int) -> list[Raw]:
+    return pyspy.record(pid, 1)
+
+
+def _repeated(take: Callable[[], T | None], seconds: float = _BURST_S) -> list[T]:
+    samples, deadline = [], time.monotonic() + seconds
+    while time.monotonic() < deadline and (sample := take()):
+        samples.append(sample)
+        time.sleep(random.uniform(0, 2 / pyspy.RATE_HZ))
+    return samples

@@ -1,0 +1,72 @@
+"""Ranks starve on input that no DataLoader delivers: a function or generator of their own, or a thread behind one."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from ..model.snapshot import Snapshot
+from ..wire import roles
+from . import slowdown, words
+from .finding import Finding
+from .slowdown import Slowdown
+
+_SAMPLED = 8  # ranks at most
+
+
+def finding(snapshot: Snapshot, cost: Slowdown, waits_us: Mapping[int, int]) -> Finding:
+    culprits = slowdown.leaders(waits_us, 0.5)
+    sampled = [each for each in culprits if slowdown.role_samples(snapshot.ranks[each], roles.INPUTS)]
+    rank = snapshot.ranks[max(sampled or culprits, key=waits_us.__getitem__)]
+    tally, wait_us = cost.period.tallies[rank.number], waits_us[rank.number]
+    past = [each for each in slowdown.stalls(snapshot, cost.period, "data", [rank.number]) if each.loader < 0]
+    stalled = [(each.where, each.for_us) for each in past] + [(rank.where, rank.now.for_us if rank.now else 0)]
+    where = slowdown.blamed_line(stalled, wait_us, slowdown.role_shares(rank, roles.INPUTS))
+    seen = slowdown.role_samples(rank, roles.INPUTS)
+    seen.update(stack.role for each in past for stack in each.stacks)
+    inline = 2 * seen[roles.INPUT] >= seen.total()
+    culprits = sorted({*culprits, *slowdown.behind_a_lead(snapshot, rank, where)})
+
+    step_us = wait_us / max(1, tally.steps or tally.batches)
+    stalls = 2 * sum(each.for_us for each in past) > wait_us
+    calls = None if stalls else slowdown.counted_pauses(rank, snapshot.whole.tallies[rank.number].own_input_us)
+    if stalls:
+        calls = len(past), sum(each.for_us for each in past)
+    takes = f"{words.duration(step_us)} a step{f' ({words.times(*calls)})' if calls else ''}"
+    enough = max(2, 1 + wait_us // max(1, tally.steady_us - wait_us))
+    if inline:
+        detail = (
+            f"The training loop makes its own input, which holds it up for {takes}{words.at(where, ', mostly at ')}."
+        )
+        fix = (
+            f"Make the input ahead of the step, as in a DataLoader with num_workers={enough}, "
+            f"or do less{words.at(where) or ' for each batch'}."
+        )
+    else:
+        detail = f"A thread or process behind the loop does not keep up, by {takes}{words.at(where, ', mostly at ')}."
+        fix = (
+            f"Run about {enough} times as many of them, as processes if the work{words.at(where)} holds the GIL, "
+            "or do less for each batch. A longer queue will not help."
+        )
+    waiting = slowdown.victims(cost.period, culprits)
+    on_gpus = [number for number, each in snapshot.ranks.items() if each.habits]
+    return Finding(
+        "slow-input",
+        "no-workers" if inline else None,
+        cost.severity,
+        f"{words.ranks_do(culprits, 'waits')} for data{slowdown.chain(cost.period, culprits)}. {detail}"
+        + slowdown.busy_but_waiting(snapshot, waiting),
+        fix,
+        culprits,
+        cost=cost.whole_cost,
+        where=where,
+        evidence={
+            "data_wait_s": round(wait_us / 1e6, 2),
+            "ms_per_step": round(step_us / 1000, 1),
+            "calls": calls and calls[0],
+            "stack_samples": slowdown.role_samples(rank, roles.INPUTS).total(),
+            "waiting_ranks": waiting,
+            **slowdown.stall_evidence(past),
+        },
+        recent_cost=cost.recent_cost,
+        suspects=[(each, -1, -1) for each in list(dict.fromkeys([rank.number, *culprits, *on_gpus]))[:_SAMPLED]],
+    )

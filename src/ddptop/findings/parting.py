@@ -1,0 +1,180 @@
+"""Why ranks that hang have parted ways, from how each came to be where it is."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from ..model.snapshot import Snapshot
+from ..model.state import Position
+from ..wire.frames import own_frame
+from ..wire.samples import Frame, Standing
+from . import settings, words
+
+_NAMES_SAID = 3
+_DDPS_OWN = ("gradients", "buffers", "wait")
+
+_Known = list[tuple[Position, Standing]]
+
+
+class Parting(NamedTuple):
+    why: str
+    culprits: list[Position]
+    sentence: str
+    fix: str
+    where: Frame | None
+    evidence: dict[str, object]
+
+
+def explain(snapshot: Snapshot, positions: Sequence[Position]) -> Parting | None:
+    """The first reason that holds for some of these ranks, and not for all."""
+    known = [(each, each.standing) for each in positions if each.standing]
+    if len(known) < 2:
+        return None
+    return _exception(known) or _unused(snapshot, known) or _skipped(known) or _forward(known) or _left(known)
+
+
+def extra_collective(culprits: list[Position], others: list[Position]) -> Parting | None:
+    """Where no other reason holds. `culprits` are those that left the usual order."""
+    first, other = culprits[0], others[0]
+    if not (first.standing and other.standing and first.waiting and other.waiting):
+        return None
+    numbers, step = [each.rank for each in culprits], first.standing.step
+    if first.waiting.op in _DDPS_OWN and other.waiting.op not in _DDPS_OWN:
+        did, where = (
+            f"{words.ranks_do(numbers, 'passed')} by the {words.collective(other.waiting)} that others call",
+            other.where,
+        )
+    elif first.waiting.op not in _DDPS_OWN and not (first.familiar and other.familiar):
+        did, where = (
+            f"{words.ranks_do(numbers, 'calls')} one {words.collective(first.waiting)} more than the others",
+            first.where,
+        )
+    else:
+        return None
+    fix = f"Make every rank call it, or none: look for a condition on the rank or data{words.at(where, ' around ')}."
+    return Parting("extra-collective", culprits, f"{did}, at step {step:,}.", fix, where, {"step": step})
+
+
+def _some(known: _Known, holds: Callable[[Position, Standing], object]) -> _Known:
+    found = [each for each in known if holds(*each)]
+    return found if len(found) < len(known) else []
+
+
+def _parting(why: str, found: _Known, did: str, fix: str, where: Frame | None, **evidence: object) -> Parting:
+    culprits = [position for position, _ in found]
+    sentence = f"{words.ranks([each.rank for each in culprits], 'Rank')} {did}."
+    return Parting(why, culprits, sentence, fix, where, {"step": found[0][1].step, **evidence})
+
+
+def _exception(known: _Known) -> Parting | None:
+    """A StopIteration that is being handled only starts a loader again."""
+    found = _some(known, lambda _, each: each.handling and each.handling.type != "StopIteration")
+    if not found or (error := found[0][1].handling) is None:
+        return None
+    where = own_frame(error.frames)
+    return _parting(
+        "exception",
+        found,
+        f"raised {error.type}{words.at(where)}{f' ({error.message[:160]})' if error.message else ''}, "
+        "and hangs while handling it",
+        f"Mend that error. And let a rank that fails exit, with no collective on its way out"
+        f"{words.at(found[0][0].where)}, so that the launcher ends the others.",
+        where,
+        exception={"type": error.type, "message": error.message, "line": words.place(where) if where else None},
+    )
+
+
+def _unused(snapshot: Snapshot, known: _Known) -> Parting | None:
+    if not (found := _some(known, lambda _, each: each.unused)):
+        return None
+    position, first = found[0]
+    more = first.unused_count - _NAMES_SAID
+    return _parting(
+        "unused-parameters",
+        found,
+        f"gave no gradient to {', '.join(first.unused[:_NAMES_SAID])}{f' and {more:,} more' if more > 0 else ''} "
+        "in its last backward, so its all-reduce never began",
+        f"Use every parameter in every step{words.at(first.unused_at)}, if only times 0, or set "
+        f"{settings.find_unused(snapshot.ranks[position.rank].facts.framework)}.",
+        first.unused_at or position.where,
+        unused_parameters=first.unused,
+    )
+
+
+def _skipped(known: _Known) -> Parting | None:
+    furthest = max(each.backwards for _, each in known)
+    # One that is past its backward, and in a collective that has always followed that, has skipped this very step.
+    skips = {
+        position.rank: each.skipped + (each.owes_backward and _has_gone_past(position, each))
+        for position, each in known
+    }
+    least = min(skips.values())
+    found = _some(known, lambda position, each: skips[position.rank] > least and each.backwards < furthest)
+    if not found:
+        return None
+    position, first = found[0]
+    shared = {step for other, each in known if skips[other.rank] == least for step in each.skipped_steps}
+    own = [step for step in first.skipped_steps if step not in shared]
+    step, count = own[-1] if own and skips[position.rank] == first.skipped else first.step, skips[position.rank] - least
+    return _parting(
+        "skipped-backward",
+        found,
+        f"skipped {'a backward pass' if count == 1 else f'{count:,} backward passes, the last'} at step {step:,}, "
+        "and so has had fewer gradient syncs than the others",
+        f"Skip on all ranks or on none{words.at(first.skips_at)}: all-reduce the condition first, or call backward on "
+        "the loss times 0.",
+        first.skips_at or position.where,
+        step=step,
+        skipped=count,
+    )
+
+
+def _has_gone_past(position: Position, standing: Standing) -> bool:
+    if standing.loops_left:
+        return position.ran_out is not None
+    return (
+        position.familiar
+        and position.waiting is not None
+        and position.waiting.op not in _DDPS_OWN
+        and not position.on_its_way
+    )
+
+
+def _forward(known: _Known) -> Parting | None:
+    if not (found := _some(known, lambda position, each: each.inferring and position.waiting)):
+        return None
+    position = found[0][0]
+    assert position.waiting is not None
+    return _parting(
+        "forward-on-some-ranks",
+        found,
+        f"runs the model{words.at(position.where)} while the others do not, and its forward calls a collective",
+        f"Call model.module{words.at(position.where)}, in place of the DDP wrapper, or evaluate on all ranks."
+        if position.waiting.op in ("buffers", "setup")
+        else "Run the model on all ranks, with the same number of batches, or on a copy that calls no collective.",
+        position.where,
+    )
+
+
+def _left(known: _Known) -> Parting | None:
+    """One that has only come to the end of an epoch has left nothing."""
+    least = min(each.loops_left for _, each in known)
+
+    def has_left(position: Position, each: Standing) -> bool:
+        early = position.ran_out is None and (position.epoch or each.leaves_at)
+        return each.loops_left > least and bool(each.loops_left == each.loops or early)
+
+    if not (found := _some(known, has_left)):
+        return None
+    position, first = found[0]
+    return _parting(
+        "left-loop",
+        found,
+        f"left the training loop{words.at(first.leaves_at)} after {words.count(first.step, 'step')}, "
+        "while the others go on",
+        "Decide to stop on all ranks together: all-reduce the condition, or broadcast it from one rank."
+        if first.leaves_at
+        else "Give every rank the same number of steps, or loop inside `with model.join():`.",
+        first.leaves_at or position.where,
+    )

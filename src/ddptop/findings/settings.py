@@ -1,0 +1,71 @@
+"""Each change that a fix can ask for, in the words of the framework that the job uses."""
+
+from __future__ import annotations
+
+from ..wire.samples import LoaderFacts
+from . import words
+
+_ARGUMENTS = "in the TrainingArguments"
+_LOADERS = {
+    "transformers": "the Trainer's DataLoader",
+    "lightning": "the DataModule's loader",
+    "deepspeed": "DeepSpeed's loader",
+}
+_WORKERS = {
+    "transformers": f"dataloader_num_workers={{}} {_ARGUMENTS}",
+    "lightning": "num_workers={} in LightningDataModule.from_datasets",
+    "deepspeed": "num_local_io_workers={} in engine.deepspeed_io(dataset), in place of training_data",
+}
+_PERSISTENT = {
+    "transformers": f"Set dataloader_persistent_workers=True {_ARGUMENTS}.",
+    "lightning": "Return a DataLoader of your own from train_dataloader(), with persistent_workers=True.",
+    "deepspeed": "DeepSpeed starts new workers for each epoch. In place of training_data, iterate over a DataLoader "
+    "of your own, with persistent_workers=True.",
+}
+_COLLATE = {"transformers": "the Trainer's data_collator", "deepspeed": "the collate_fn of deepspeed.initialize"}
+_UNUSED = {
+    "transformers": f"ddp_find_unused_parameters=True {_ARGUMENTS}",
+    "lightning": 'strategy="ddp_find_unused_parameters_true" on the Trainer',
+}
+_SAVING = {
+    "transformers": f"Raise save_steps {_ARGUMENTS}, or set save_only_model=True there.",
+    "lightning": "Raise every_n_train_steps or every_n_epochs of the ModelCheckpoint, or give the Trainer "
+    "plugins=[AsyncCheckpointIO()].",
+}
+_ANOMALY = {"lightning": "Remove detect_anomaly=True from the Trainer"}
+
+
+def loader(facts: LoaderFacts) -> str:
+    return _LOADERS.get(facts.maker) or f"the DataLoader{words.at(facts.where, ' made at ')}"
+
+
+def workers(facts: LoaderFacts, number: int) -> str:
+    """`num_workers=4 on the DataLoader made at train.py:9`."""
+    return (
+        _WORKERS[facts.maker].format(number) if facts.maker in _WORKERS else f"num_workers={number} on {loader(facts)}"
+    )
+
+
+def workers_name(facts: LoaderFacts) -> str:
+    return workers(facts, 0).partition("=")[0]
+
+
+def persistent(facts: LoaderFacts) -> str:
+    own = f"Set persistent_workers=True on {loader(facts)}, and make it once, outside the epoch loop."
+    return _PERSISTENT.get(facts.maker, own)
+
+
+def collate(facts: LoaderFacts) -> str:
+    return _COLLATE.get(facts.maker, "collate_fn")
+
+
+def find_unused(framework: str) -> str:
+    return _UNUSED.get(framework, "find_unused_parameters=True on DistributedDataParallel")
+
+
+def saving(framework: str) -> str | None:
+    return _SAVING.get(framework)
+
+
+def anomaly(framework: str) -> str | None:
+    return _ANOMALY.get(framework)

@@ -1,0 +1,27 @@
+"""Finds the line at which an object's own methods use one of its attributes."""
+
+from __future__ import annotations
+
+import dis
+from types import FunctionType
+
+from .timer import Site
+
+_FIRST = ("forward", "__getitem__", "__getitems__", "__call__")
+_SET_UP = ("__init__", "__len__")
+
+
+def line_using(owner: object, attribute: str) -> Site | None:
+    methods = [
+        (name, member.__code__)
+        for kind in type(owner).__mro__
+        for name, member in vars(kind).items()
+        if type(member) is FunctionType and name not in _SET_UP and "/torch/" not in member.__code__.co_filename
+    ]
+    for name, code in sorted(methods, key=lambda each: each[0] not in _FIRST):
+        starts, line = dict(dis.findlinestarts(code)), code.co_firstlineno
+        for each in dis.get_instructions(code) if attribute in code.co_names else ():
+            line = starts.get(each.offset) or line
+            if each.argval == attribute and each.opname in ("LOAD_ATTR", "LOAD_METHOD"):
+                return code.co_filename, line, getattr(code, "co_qualname", name)
+    return None

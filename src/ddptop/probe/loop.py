@@ -1,0 +1,85 @@
+"""The shape of the job's loop: where it calls the model, and what usually comes between two backward passes."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+from ..wire.codes import BACKWARD
+from . import errors
+from .rank import rank
+from .responder import frames_of, outside_torch, stack_of
+
+_SITES_KEPT = 6
+_SITE_DEPTH = 12
+_FIRST_LOOKS = 8
+_GAPS_KEPT = 64
+_STEPS_TOLD = 4
+
+
+class _Loop:
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        self.inferring: bool | None = None  # the latest call of the model; None after a backward
+        self.runs = [0, 0]  # of calls that train, and that do not
+        self.forwards = 0  # that train, since the last backward
+        self.batches_before = 0  # at the last backward, or the last call that trains nothing
+        self.gaps: dict[tuple[int, int], list[int]] = {}  # by batches and forwards: how often, and the latest step
+        self.unused: tuple[int, dict[str, Any]] = (-1, {})  # at which backward
+
+
+loop = _Loop()
+
+
+def install() -> None:
+    rank.resets.append(loop.reset)
+    rank.requests["standing"] = _standing
+
+
+def begin_run(inferring: bool) -> None:
+    """The model is called in the other way, or for the first time since a backward. Now and then, note from where."""
+    loop.inferring = inferring
+    count = loop.runs[inferring] = loop.runs[inferring] + 1
+    if count <= _FIRST_LOOKS or not count & (count - 1):
+        name = "inference_sites" if inferring else "training_sites"
+        frames, sites = outside_torch(frames_of(sys._getframe())), rank.facts.get(name, [])
+        stack = frames[:_SITE_DEPTH] + [each for each in frames[_SITE_DEPTH:] if "-packages/" not in each[0]][:4]
+        if stack not in sites:
+            rank.note(name, [*sites[1 - _SITES_KEPT :], stack])
+
+
+def count_backward() -> None:
+    gap = (rank.has_loader and rank.batches - loop.batches_before, loop.forwards)
+    loop.inferring, loop.forwards, loop.batches_before = None, 0, rank.batches
+    if (seen := loop.gaps.get(gap)) is not None:
+        seen[0] += 1
+        seen[1] = rank.steps
+    elif len(loop.gaps) < _GAPS_KEPT:
+        loop.gaps[gap] = [1, rank.steps]
+
+
+def _standing(request: object) -> dict[str, Any]:
+    stack, gaps = stack_of(rank.thread), loop.gaps.copy()
+    usual = max(gaps, key=lambda gap: gaps[gap][0], default=(0, 0))
+
+    def rounds(gap: tuple[int, int]) -> int:
+        """Of the loop, in that gap."""
+        return max(-(-count // usual_count) if usual_count else 0 for count, usual_count in zip(gap, usual))  # noqa: B905
+
+    open_rounds = rounds((rank.has_loader and rank.batches - loop.batches_before, loop.forwards))
+    skips = [(step, count * (rounds(gap) - 1)) for gap, (count, step) in gaps.items() if rounds(gap) > 1]
+    skips += [(rank.steps, open_rounds - 1)] * (open_rounds > 1)
+    error = errors.being_handled(rank.thread)
+    return {
+        "stack": stack,
+        "step": rank.steps,
+        "handling": None if error is None else errors.describe(error),
+        "backwards": rank.backwards,
+        "skipped": sum(count for _, count in skips),
+        "skipped_steps": sorted(step for step, _ in skips)[-_STEPS_TOLD:],
+        "owes_backward": open_rounds > 0 and rank.phase != BACKWARD,
+        "inferring": bool(loop.inferring) and any(name.endswith("_call_impl") for _, _, name in stack),
+        **(loop.unused[1] if loop.unused[0] == rank.backwards else {}),
+    }

@@ -1,0 +1,20 @@
+"""What a stack shows a rank to be doing, where its phase does not tell. Recordings hold these names."""
+
+# In host time.
+CODE = "code"  # none of those below
+INPUT = "input"  # making what the model is called with
+THREAD = "thread"  # waiting for a thread or process that makes it
+LOADER = "loader"  # waiting for a thread that iterates over a DataLoader
+ENGINE = "engine"  # in a library's own backward() or step()
+EVALUATION = "evaluation"  # in a loop that runs the model and trains nothing
+ROLLOUT = "rollout"  # in such a loop, whose results are trained on
+PICKLING = "pickling"  # for a collective on objects
+INPUTS = (INPUT, THREAD, LOADER)
+PAUSES = (CODE, EVALUATION, ROLLOUT, PICKLING)
+ON_HOST = (*INPUTS, *PAUSES, ENGINE)
+
+# In a DataLoader.
+SAMPLER = "sampler"
+HANDOVER = "handover"  # taking in a batch that a worker has finished
+LOADING = "loading"  # fetching, or waiting for a worker that is
+IN_LOADER = (SAMPLER, HANDOVER, LOADING)
