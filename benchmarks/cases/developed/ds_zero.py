@@ -8,14 +8,13 @@ import sys
 import time
 
 import deepspeed
+import deepspeed.comm.torch
 import torch
 import torch.distributed as dist
 from deepspeed.ops import __compatible_ops__ as ops
 
 ops["deepspeed_shm_comm"] = False
-import deepspeed.comm.torch as c
-
-c.build_shm_op = lambda: None  # skip a JIT build
+deepspeed.comm.torch.build_shm_op = lambda: None  # skip a JIT build
 deepspeed.init_distributed("gloo")
 r = dist.get_rank()
 

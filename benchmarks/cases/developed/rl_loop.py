@@ -24,7 +24,7 @@ m = torch.nn.parallel.DistributedDataParallel(net)
 opt = torch.optim.Adam(m.parameters())
 env = Env()
 o = torch.randn(8)
-for it in range(3):
+for _iteration in range(3):
     buf = []
     for _ in range(280):
         with torch.no_grad():
@@ -32,7 +32,7 @@ for it in range(3):
         o = env.step(a)
         buf.append(o)
     data = torch.stack(buf)
-    for epoch in range(4):
+    for _epoch in range(4):
         for idx in torch.randperm(280).split(32):
             opt.zero_grad()
             m(data[idx]).pow(2).mean().backward()

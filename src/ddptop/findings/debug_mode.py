@@ -12,7 +12,7 @@ from .finding import Finding
 
 _SWITCHES = {
     "anomaly": (
-        "Autograd's anomaly mode is on",
+        "Autograd's anomaly mode is enabled",
         "records a traceback for each operation, and checks each gradient for NaN",
         "Remove the call that turns it on",
     ),

@@ -113,12 +113,12 @@ def _with_provoked_gc(findings: list[Finding]) -> list[Finding]:
     for own in findings:
         near = own.where and own.where.file == at.file and abs(own.where.line - at.line) <= _NEAR_LINES
         if near and own is not gc and own.code in ("host-pause", "slow-input"):
-            cost = (own.cost or 0) + (gc.cost or 0)
+            cost = min(1.0, (own.cost or 0) + (gc.cost or 0))
             merged = replace(
                 own,
                 cost=cost,
                 severity=max(own.severity, gc.severity, slowdown.severity_of(cost), key=SEVERITIES.index),
-                summary=f"{own.summary} The garbage collection that it provokes adds {gc.cost or 0:.0%}.",
+                summary=f"{own.summary} The garbage collection that it provokes is in its cost.",
                 evidence={**own.evidence, "gc_s": gc.evidence["paused_s"]},
             )
             return [merged if each is own else each for each in findings if each is not gc]

@@ -86,6 +86,7 @@ def _finding(
         calls = slowdown.counted_pauses(rank, round(share * snapshot.whole.tallies[rank.number].lost_us[cause])) or (
             calls if long else None
         )
+    calls = None if role == roles.PICKLING else calls  # one call pauses on both sides of its collectives
     times, paused_us = calls or (max(1, tally.events[cause]), lost_us)
     saving = name == "code" and _is_saving(rank, past, where)
     what, fix = _explain(role or name, where)

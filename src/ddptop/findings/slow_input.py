@@ -343,6 +343,11 @@ def _explain(starved: _Starved, cause: str | None, workers: list[int], where: Fr
             f"The workers compute for {takes}{mostly}. It is not known whether a core is free.",
             f"If one is, set {settings.workers(facts, enough)}. If not, do less per sample.",
         )
+    if (each_us := tally.wait_us / max(1, tally.batches)) < 2 * codes.PAUSE_FLOOR_US:
+        return (
+            f"The workers keep up, and each batch takes {words.duration(each_us)} to come over from them.",
+            "More workers will not help. Use larger batches.",
+        )
     return (
         f"The workers take only {takes}, and no stack of the rank shows yet where the rest goes.",
         "More workers will not help. Press s for stacks.",
