@@ -6,7 +6,7 @@ The statements that the model's arguments come from are its input, whatever they
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
@@ -144,24 +144,42 @@ class TrainingLoop:
         return self._only(jumps or guards)
 
     def keeps_batch_at(self) -> Frame | None:
-        """The only line that puts the loop's batch, or a part of it, into a container as it is."""
+        return self._keeps(syntax.written_by)
+
+    def keeps_loss_at(self) -> Frame | None:
+        return self._keeps(_losses)
+
+    def _keeps(self, wanted: Callable[[ast.AST], set[str]]) -> Frame | None:
+        """The only line of the innermost loop that adds these variables, as they are, to something that outlives it."""
         found = []
         for at, loop in self._loops[:1]:
-            batch = syntax.written_by(loop)
-            for statement in syntax.statements(loop):
+            names, body = wanted(loop), list(syntax.statements(loop))
+            renewed = {name for each in body if isinstance(each, ast.Assign) for name in syntax.written_by(each)}
+            for statement in body:
                 added = [each for call in syntax.calls_in(statement) if syntax.adds_to(call) for each in call.args]
-                if batch & {syntax.variable(part) for each in added for part in getattr(each, "elts", [each])}:
+                added += [statement.value] if isinstance(statement, ast.AugAssign) else []
+                kept = {syntax.variable(part) for each in added for part in getattr(each, "elts", [each])}
+                if names & kept and not syntax.written_by(statement) & renewed:
                     found.append((at, statement))
         return self._only(found)
 
-    def condition_around(self, frame: Frame) -> Frame:
-        tree = self._sources.tree(frame.file)
-        conditions = [each for each in (syntax.path_to(tree, frame.line) if tree else ()) if isinstance(each, ast.If)]
-        return self._only([(frame, each) for each in conditions[-1:]]) or frame
+    def condition_around(self, frames: Iterable[Frame]) -> Frame | None:
+        for frame in frames:
+            path = syntax.path_to(tree, frame.line) if frame.user and (tree := self._sources.tree(frame.file)) else []
+            if conditions := [
+                each for each in path if isinstance(each, ast.If) and "__name__" not in ast.dump(each.test)
+            ]:
+                return self._only([(frame, conditions[-1])])
+        return None
 
     def _only(self, found: Sequence[tuple[Frame, ast.AST]]) -> Frame | None:
         frames = {at._replace(line=syntax.lines_of(each).start) for at, each in found}
         return self._sources.with_source(frames.pop()) if len(frames) == 1 else None
+
+
+def _losses(loop: ast.AST) -> set[str]:
+    calls = (call for each in syntax.statements(loop) for call in syntax.calls_in(each))
+    return {name for call in calls if syntax.callee(call) == "backward" and (name := syntax.variable(call.func))}
 
 
 def _calls_backward(node: ast.AST) -> bool:

@@ -329,7 +329,7 @@ class ProbedRank(RankProcess):
         sources, training = self.sources, self.claims.training_sites
         facts.framework = framework_of(frame for site in training for frame in sources.frames(site))
         facts.evaluates_at = list(dict.fromkeys(filter(None, map(sources.place, self.claims.inference_sites))))
-        facts.collects_at = sources.placed(facts.collects_at)
+        facts.collects_at, facts.keeps_loss_at = sources.placed(facts.collects_at), self.loop.keeps_loss_at()
         for switch in facts.switches:
             switch.where = sources.placed(switch.where)
         if facts.unsynced and training:

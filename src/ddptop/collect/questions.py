@@ -51,9 +51,9 @@ def standing(number: int, rank: ProbedRank) -> Standing | None:
     found.handling = found.handling and cleaned(found.handling, rank.sources)
     found.unused = [printable(name)[:120] for name in found.unused]
     if (used_at := rank.sources.placed(found.unused_at)) is not None:
-        found.unused_at = rank.loop.condition_around(used_at)
+        found.unused_at = rank.loop.condition_around([used_at]) or used_at
     found.loops, found.loops_left, found.leaves_at = rank.loop.loops_left(frames)
-    found.skips_at = rank.loop.skips_at()
+    found.skips_at, found.condition_at = rank.loop.skips_at(), rank.loop.condition_around(frames)
     return found
 
 

@@ -113,7 +113,7 @@ class Roles:
         counts = Counter((role, self._line(raw)) for role, raw in samples if role)
         waits = [key for key in counts if key[0] == roles.THREAD]
         if not behind:
-            counts.update({(roles.INPUT, frame): counts.pop((role, frame)) for role, frame in waits})
+            counts.update({(roles.UNFED, frame): counts.pop((role, frame)) for role, frame in waits})
             return counts
         number = sum(map(counts.pop, waits))
         counts.update(

@@ -65,7 +65,7 @@ class Sampler:
         if (role := reader.of(raw)) != roles.THREAD:
             return role, raw
         behind = reader.behind(questions.other_threads(rank)) or reader.behind(self._children(rank, _dumped))
-        return (behind[0][0], behind[0][1] + raw) if behind else (roles.INPUT, raw)
+        return (behind[0][0], behind[0][1] + raw) if behind else (roles.UNFED, raw)
 
     def burst(self, target: Target, process: Process, rank: RankProcess) -> Lines | None:
         sources = rank.sources

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from ..model.snapshot import Snapshot
 from ..model.state import Position, Standstill
 from ..model.waits import chain_ends
-from ..wire import codes
+from ..wire import codes, roles
 from ..wire.samples import Frame
 from . import gpu_faults, parting, rendezvous, slowdown, words
 from .finding import Finding
@@ -205,7 +205,10 @@ def _away(still: Standstill, absent: list[Position]) -> _Verdict | None:
         frozen,
         f"{words.ranks_do([each.rank for each in frozen], 'is', 'are')} frozen{words.at(first.where) or ' elsewhere'}, "
         "and never reached the call that others wait in.",
-        f"Find what rank {first.rank} waits for{words.at(first.where)}, and give that call a timeout.",
+        f"It waits for input{words.at(first.where)}, and no thread or child process is at work on any. If the producer "
+        "has died, its error is in the output: pass such errors through the queue, and raise them here."
+        if first.role == roles.UNFED
+        else f"Find what rank {first.rank} waits for{words.at(first.where)}, and give that call a timeout.",
         first.where,
     )
 

@@ -14,7 +14,7 @@ from .trends import steady_rate
 
 _SHM_FULL = 0.9
 _COPIED_POINTS, _COPIED_MB = 4, 40  # the latter for each worker
-_MIN_GROWTH_MB = 200
+_MIN_GROWTH_MB = 100
 _HORIZONS_S = (3600, 86400)  # how far ahead the fine and the coarse series are trusted
 
 
@@ -98,6 +98,7 @@ def _growth(ranks: list[Rank], node: NodeState) -> Iterator[Finding]:
         rate = sum(rates.values())
         if rate and (left_s := free_mb / rate) < horizon_s:
             culprits = slowdown.leaders(rates, 0.3)
+            where = next(rank.facts.keeps_loss_at for rank in ranks if rank.number == culprits[0])
             yield Finding(
                 "memory",
                 "growth",
@@ -105,9 +106,12 @@ def _growth(ranks: list[Rank], node: NodeState) -> Iterator[Finding]:
                 f"The private memory of {words.ranks(culprits)}, workers included, climbs by "
                 f"{words.size(rate * 60 * 2**20)} a minute, "
                 f"and would reach the limit in {words.duration(left_s * 1e6)}.",
-                "Look for a list that keeps tensors, and store loss.item() instead. If it is the workers that grow, "
+                f"The loop keeps its loss{words.at(where)}, and with it each step's graph. Keep .item() or .detach() of it."
+                if where
+                else "Look for a list that keeps tensors, and store loss.item() instead. If it is the workers that grow, "
                 "look for a cache in the dataset.",
                 culprits,
+                where=where,
                 evidence={
                     "growth_mb_per_min": round(rate * 60),
                     "free_mb": free_mb,

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from ..model.snapshot import Snapshot
 from ..model.state import Position
+from ..wire import codes
 from ..wire.frames import own_frame
 from ..wire.samples import Frame, Standing
 from . import settings, words
 
 _NAMES_SAID = 3
+_ON_THE_RANK = re.compile(r"rank|main_process|master|global_zero|process_index", re.IGNORECASE)
 _DDPS_OWN = ("gradients", "buffers", "wait")
 
 _Known = list[tuple[Position, Standing]]
@@ -35,25 +38,39 @@ def explain(snapshot: Snapshot, positions: Sequence[Position]) -> Parting | None
 
 
 def extra_collective(culprits: list[Position], others: list[Position]) -> Parting | None:
-    """Where no other reason holds. `culprits` are those that left the usual order."""
+    """Where no other reason holds. `culprits` are the fewer, or else those that left the usual order."""
     first, other = culprits[0], others[0]
     if not (first.standing and other.standing and first.waiting and other.waiting):
         return None
-    numbers, step = [each.rank for each in culprits], first.standing.step
-    if first.waiting.op in _DDPS_OWN and other.waiting.op not in _DDPS_OWN:
-        did, where = (
-            f"{words.ranks_do(numbers, 'passed')} by the {words.collective(other.waiting)} that others call",
-            other.where,
-        )
-    elif first.waiting.op not in _DDPS_OWN and not (first.familiar and other.familiar):
-        did, where = (
-            f"{words.ranks_do(numbers, 'calls')} one {words.collective(first.waiting)} more than the others",
-            first.where,
-        )
+    if {first.waiting.op, other.waiting.op} <= {*_DDPS_OWN, *codes.MESSAGE_OPS}:
+        return None
+    guarded = [each for each in (first, other) if each.standing and each.standing.condition_at and not _in_ddp(each)]
+    if _in_ddp(first) or _in_ddp(other):
+        caller = other if _in_ddp(first) else first
+    elif guarded and first.standing.condition_at != other.standing.condition_at:
+        caller = guarded[0]
+    elif not first.familiar:
+        caller = first
     else:
         return None
-    fix = f"Make every rank call it, or none: look for a condition on the rank or data{words.at(where, ' around ')}."
-    return Parting("extra-collective", culprits, f"{did}, at step {step:,}.", fix, where, {"step": step})
+    assert caller.waiting and caller.standing
+    callers, rest = (culprits, others) if caller is first else (others, culprits)
+    condition, step = caller.standing.condition_at, first.standing.step
+    if len(culprits) == len(others) and first.familiar and other.familiar and not (_in_ddp(first) or _in_ddp(other)):
+        # Earlier steps do not tell who is at fault. A condition on the rank does, and one on the data does not.
+        by_rank = condition and _ON_THE_RANK.search(condition.source)
+        culprits = callers if by_rank else sorted([*culprits, *others], key=lambda each: each.rank)
+    sentence = (
+        f"{words.ranks_do([each.rank for each in callers], 'calls')} one {words.collective(caller.waiting)} more "
+        f"than {words.ranks([each.rank for each in rest])}, at step {step:,}{words.at(condition, ', under the condition at ')}."
+    )
+    fix = "Make every rank call it, or none."
+    fix += f" The condition{words.at(condition)} must come out the same on all." * bool(condition)
+    return Parting("extra-collective", culprits, sentence, fix, caller.where, {"step": step})
+
+
+def _in_ddp(position: Position) -> bool:
+    return position.waiting is not None and position.waiting.op in _DDPS_OWN
 
 
 def _some(known: _Known, holds: Callable[[Position, Standing], object]) -> _Known:

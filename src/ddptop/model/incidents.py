@@ -67,11 +67,15 @@ def where_now(rank: RankState, worker: int = -1) -> Frame | None:
         return rank.stream.called_at
     if rank.flight and rank.flight_called_at and rank.waiting == rank.flight[0]:
         return rank.flight_called_at
+    stack = stack_now(rank, worker)
+    return own_frame(stack.frames) if stack else None
+
+
+def stack_now(rank: RankState, worker: int = -1) -> Stack | None:
     if rank.now is None or not rank.stacks:
         return None
     start_us = rank.at_us - rank.now.for_us
-    stack = stack_during(rank, start_us, start_us + SLACK_US, worker)
-    return own_frame(stack.frames) if stack else None
+    return stack_during(rank, start_us, start_us + SLACK_US, worker)
 
 
 def make(

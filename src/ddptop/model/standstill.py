@@ -96,7 +96,8 @@ def _position(rank: RankState) -> Position:
     position.standing = rank.standing
     if now.phase == codes.BACKWARD and _is_compiling(rank):
         position.phase = codes.COMPILE
-    position.where = incidents.where_now(rank)
+    position.where, stack = incidents.where_now(rank), incidents.stack_now(rank)
+    position.role = stack.role if stack else ""
     position.loader = now.loader if now.phase in codes.DATA_PHASES else -1
     if worker is not None:
         position.worker, position.worker_where = worker, incidents.where_now(rank, worker.id)

@@ -65,6 +65,7 @@ class Position(Record):
     on_its_way: bool = False  # it has come to this collective from the one before at other times too
     familiar: bool = False  # it has been through the like of this collective before
     standing: Standing | None = None
+    role: str = ""  # of its stack
 
 
 class Standstill(Record):

@@ -5,11 +5,12 @@ CODE = "code"  # none of those below
 INPUT = "input"  # making what the model is called with
 THREAD = "thread"  # waiting for a thread or process that makes it
 LOADER = "loader"  # waiting for a thread that iterates over a DataLoader
+UNFED = "unfed"  # waiting for input that no thread or child process is at work on
 ENGINE = "engine"  # in a library's own backward() or step()
 EVALUATION = "evaluation"  # in a loop that runs the model and trains nothing
 ROLLOUT = "rollout"  # in such a loop, whose results are trained on
 PICKLING = "pickling"  # for a collective on objects
-INPUTS = (INPUT, THREAD, LOADER)
+INPUTS = (INPUT, THREAD, LOADER, UNFED)
 PAUSES = (CODE, EVALUATION, ROLLOUT, PICKLING)
 ON_HOST = (*INPUTS, *PAUSES, ENGINE)
 

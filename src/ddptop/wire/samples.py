@@ -246,6 +246,7 @@ class RankFacts:
     has_optimizer: bool = False
     framework: str = ""  # whose loop calls the model
     evaluates_at: list[Frame] = field(default_factory=list)  # lines that call the model and train nothing
+    keeps_loss_at: Frame | None = None  # the only line of its loop that keeps the model's result, graph and all
     collects_at: Frame | None = None  # the line at which most of the garbage collector's time begins
     switches: list[Switch] = field(default_factory=list)
     unsynced: Unsynced | None = None
@@ -315,6 +316,7 @@ class Standing:
     loops_left: int = 0  # of those, the ones that it is outside of
     leaves_at: Frame | None = None  # the only line that breaks out of them
     skips_at: Frame | None = None  # the only line that can pass backward by
+    condition_at: Frame | None = None  # the innermost `if` of the user's that it is under
 
 
 @dataclass
