@@ -58,7 +58,8 @@ def lightning():
 
     quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
     trainer = lightning.Trainer(accelerator="cpu", devices=2, strategy="ddp", max_epochs=1, **quiet)
-    trainer.fit(Module(), DataLoader(Tokens(slow=True)))
+    loader = DataLoader(Tokens(slow=True))  # made for Lightning
+    trainer.fit(Module(), loader)
 
 
 def transformers():

@@ -15,6 +15,11 @@ class Hostile(list):
         raise AssertionError("the job's own code ran")
 
 
+def test_a_batchs_size_is_that_of_all_its_tensors():
+    labels, tokens = torch.ones(4), torch.ones(4, 100)
+    assert batches.elements([labels, tokens]) == batches.elements({"y": labels, "x": Hostile([tokens, "a"])}) == 404
+
+
 def shrunk():
     tensor = torch.ones(1 << 24)
     tensor.untyped_storage().resize_(8)

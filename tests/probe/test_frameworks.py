@@ -10,6 +10,10 @@ from packaging.version import Version
 
 needs_fsdp2 = pytest.mark.skipif(Version(version("torch")) < Version("2.6"), reason="FSDP2 came with torch 2.6")
 JOB = Path(__file__).with_name("framework_job.py")
+SETTINGS = {
+    "transformers": "Set dataloader_num_workers=",
+    "lightning": f"DataLoader made at {JOB.name}:{line_of(JOB, 'made for Lightning')}",
+}
 
 
 def needing(module, *values):
@@ -30,6 +34,7 @@ def test_the_fault_is_named_with_its_rank_and_line(sandbox, name, code, marker):
     found = warnings_of(report)[0]
     assert (found["code"], found["ranks"]) == (code, [1])
     assert (Path(found["where"]["file"]), found["where"]["line"]) == (JOB, line_of(JOB, marker))
+    assert SETTINGS.get(name, "") in found["fix"]
     assert [rank["steps"] for rank in report["ranks"]] == [24, 24]
     assert report["ranks"][1]["caused_wait_s"] > report["ranks"][0]["caused_wait_s"]
     assert not [notice for notice in report["notices"] if notice.startswith("Probe")]

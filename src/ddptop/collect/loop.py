@@ -144,7 +144,12 @@ class TrainingLoop:
         return self._only(jumps or guards)
 
     def keeps_batch_at(self) -> Frame | None:
-        return self._keeps(syntax.written_by)
+        def batch(loop: ast.AST) -> set[str]:
+            lines = {line for file, line in self._input if file == self._loops[0][0].file}
+            feeding = [each for each in syntax.statements(loop) if syntax.lines_of(each).start in lines]
+            return syntax.written_by(loop).union(*map(syntax.written_by, feeding))
+
+        return self._keeps(batch)
 
     def keeps_loss_at(self) -> Frame | None:
         return self._keeps(_losses)

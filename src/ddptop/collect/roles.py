@@ -39,6 +39,7 @@ _IN_LOADER: _Signs = (
     (roles.HANDOVER, "/multiprocessing/reductions.py", ()),
     (roles.HANDOVER, "/multiprocessing/connection.py", ("recv_bytes",)),
 )
+_IN_COLLECTIVE: _Signs = ((roles.METRICS, "/logger_connector/result.py", ()),)
 _ENVIRONMENT = re.compile(r"env\w*(\[.*\])?\.(step|reset)\(", re.IGNORECASE)  # the interface of Gym
 _WAITING = re.compile(r"/python3[^/]*/(threading|queue|selectors|concurrent/futures/\w+|multiprocessing/\w+)\.py$")
 _POOLED = re.compile(r"-packages/|/concurrent/futures/|/multiprocessing/pool.py")  # which hand its result over
@@ -63,13 +64,13 @@ class Roles:
         self._sources, self._loop = sources, loop
 
     def of(self, raw: Sequence[RawFrame]) -> str:
-        """Empty outside host time and the DataLoader. THREAD is any wait for input, until `behind` says for what."""
+        """Empty where the phase says it all. THREAD is any wait for input, until `behind` says for what."""
         phase, frames = phase_of(raw), self._sources.frames(raw)
         if phase == codes.DATA:
             unpickling = raw[0][0].endswith("/multiprocessing/queues.py") and "loads(" in self._sources.line(raw[0])
             return _sign(frames, _IN_LOADER) or (roles.HANDOVER if unpickling else roles.LOADING)
         if phase != codes.HOST or not frames:
-            return ""
+            return _sign(frames, _IN_COLLECTIVE) or ""
         role = _sign(frames, _ON_HOST) or self._by_the_loop(frames)
         waits = _WAITING.search(frames[0].file) or _TAKING.search(self._sources.with_source(frames[0]).source)
         return roles.THREAD if role == roles.INPUT and waits else role

@@ -370,7 +370,7 @@ def _at_the_root(waiters: list[Position]) -> list[Position]:
 
 
 def _by_collective(waiters: list[Position]) -> list[list[Position]]:
-    """The largest camp first. Between equals, the usual path is the one taken before, or else DDP's own."""
+    """The largest camp first. Between equals, the usual path is the one taken before, or else that of every step."""
     camps: defaultdict[object, list[Position]] = defaultdict(list)
     for each in waiters:
         assert each.waiting is not None
@@ -378,8 +378,8 @@ def _by_collective(waiters: list[Position]) -> list[list[Position]]:
     return sorted(camps.values(), key=_weight, reverse=True)
 
 
-def _weight(camp: list[Position]) -> tuple[int, bool, bool]:
-    return len(camp), camp[0].on_its_way, _is_implicit(camp)
+def _weight(camp: list[Position]) -> tuple[int, bool, bool, bool]:
+    return len(camp), camp[0].on_its_way, _is_implicit(camp), camp[0].routine
 
 
 def _is_implicit(camp: list[Position]) -> bool:

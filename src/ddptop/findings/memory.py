@@ -96,7 +96,9 @@ def _growth(ranks: list[Rank], node: NodeState) -> Iterator[Finding]:
     for scale, horizon_s in enumerate(_HORIZONS_S):
         rates = {rank.number: _steady_rate_mb_s(rank.memory_mb[scale]) for rank in ranks}
         rate = sum(rates.values())
-        if rate and (left_s := free_mb / rate) < horizon_s:
+        # Once one rank has grown by enough, those that are on their way there are named with it.
+        enough = any(steady_rate(rank.memory_mb[scale], _MIN_GROWTH_MB) for rank in ranks)
+        if enough and (left_s := free_mb / rate) < horizon_s:
             culprits = slowdown.leaders(rates, 0.3)
             where = next(rank.facts.keeps_loss_at for rank in ranks if rank.number == culprits[0])
             yield Finding(
@@ -106,10 +108,10 @@ def _growth(ranks: list[Rank], node: NodeState) -> Iterator[Finding]:
                 f"The private memory of {words.ranks(culprits)}, workers included, climbs by "
                 f"{words.size(rate * 60 * 2**20)} a minute, "
                 f"and would reach the limit in {words.duration(left_s * 1e6)}.",
-                f"The loop keeps its loss{words.at(where)}, and with it each step's graph. Keep .item() or .detach() of it."
+                f"The loop keeps its loss{words.at(where)}, graph and all. Keep .item() or .detach() of it."
                 if where
-                else "Look for a list that keeps tensors, and store loss.item() instead. If it is the workers that grow, "
-                "look for a cache in the dataset.",
+                else "Look for a list or a running average that keeps tensors, and keep .item() of them instead. "
+                "If it is the workers that grow, look for a cache in the dataset.",
                 culprits,
                 where=where,
                 evidence={
@@ -122,7 +124,7 @@ def _growth(ranks: list[Rank], node: NodeState) -> Iterator[Finding]:
 
 
 def _steady_rate_mb_s(series: list[tuple[int, int]]) -> float:
-    return steady_rate(series, _MIN_GROWTH_MB)
+    return steady_rate(series, _MIN_GROWTH_MB // 2)
 
 
 def _copying(snapshot: Snapshot) -> list[tuple[Rank, Loader]]:

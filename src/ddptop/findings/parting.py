@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ..model.snapshot import Snapshot
 from ..model.state import Position
-from ..wire import codes
+from ..wire import codes, roles
 from ..wire.frames import own_frame
 from ..wire.samples import Frame, Standing
 from . import settings, words
@@ -49,23 +49,32 @@ def extra_collective(culprits: list[Position], others: list[Position]) -> Partin
         caller = other if _in_ddp(first) else first
     elif guarded and first.standing.condition_at != other.standing.condition_at:
         caller = guarded[0]
-    elif not first.familiar:
+    elif not first.familiar or (other.routine and not first.routine):
         caller = first
     else:
         return None
     assert caller.waiting and caller.standing
     callers, rest = (culprits, others) if caller is first else (others, culprits)
     condition, step = caller.standing.condition_at, first.standing.step
-    if len(culprits) == len(others) and first.familiar and other.familiar and not (_in_ddp(first) or _in_ddp(other)):
+    if (
+        condition
+        and len(culprits) == len(others)
+        and caller.familiar
+        and not (_in_ddp(first) or _in_ddp(other) or caller.routine)
+    ):
         # Earlier steps do not tell who is at fault. A condition on the rank does, and one on the data does not.
-        by_rank = condition and _ON_THE_RANK.search(condition.source)
-        culprits = callers if by_rank else sorted([*culprits, *others], key=lambda each: each.rank)
+        both = sorted([*culprits, *others], key=lambda each: each.rank)
+        culprits = callers if _ON_THE_RANK.search(condition.source) else both
     sentence = (
         f"{words.ranks_do([each.rank for each in callers], 'calls')} one {words.collective(caller.waiting)} more "
-        f"than {words.ranks([each.rank for each in rest])}, at step {step:,}{words.at(condition, ', under the condition at ')}."
+        f"than {words.ranks([each.rank for each in rest])}, at step {step:,}"
+        f"{words.at(condition, ', under the condition at ')}."
     )
     fix = "Make every rank call it, or none."
     fix += f" The condition{words.at(condition)} must come out the same on all." * bool(condition)
+    if caller.role == roles.METRICS and not condition:
+        fix = "It syncs a metric that only some ranks have logged. Call self.log(..., sync_dist=True) on every rank, "
+        fix += "or pass rank_zero_only=True in its place."
     return Parting("extra-collective", culprits, sentence, fix, caller.where, {"step": step})
 
 

@@ -151,8 +151,8 @@ def _pass(rank: RankState, sync: Sync, flags: int) -> int:
         rank.joined = [*rank.joined[-_BATCH_KEPT:], sync] if flags & codes.JOINED else []
     if sync.op in codes.UNMATCHED_OPS or flags & codes.LAUNCH:
         return 0
-    if len(rank.turns) < _TURNS_KEPT:
-        rank.turns.add((rank.last_op, sync.op, sync.nbytes))
+    if (count := rank.turns.get(turn := (rank.last_op, sync.op, sync.nbytes), 0)) or len(rank.turns) < _TURNS_KEPT:
+        rank.turns[turn] = count + 1
     rank.last_op = sync.op
     if sync.op != "gradients":
         return 0

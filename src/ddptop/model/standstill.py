@@ -92,7 +92,8 @@ def _position(rank: RankState) -> Position:
     position.waiting, position.waits_for = rank.waiting, rank.waits_for
     position.left_behind, position.gpu_busy = rank.left_behind, bool(rank.stream and rank.stream.busy)
     position.on_its_way = rank.waiting is not None and (rank.last_op, *rank.waiting[2:4]) in rank.turns
-    position.familiar = rank.waiting is not None and any(turn[1:] == rank.waiting[2:4] for turn in rank.turns)
+    before = sum(count for turn, count in rank.turns.items() if rank.waiting and turn[1:] == rank.waiting[2:4])
+    position.familiar, position.routine = before > 0, 2 * before > max(_HANG_STEPS, rank.steps)
     position.standing = rank.standing
     if now.phase == codes.BACKWARD and _is_compiling(rank):
         position.phase = codes.COMPILE

@@ -31,7 +31,7 @@ class RankState(RankTotals):
     held_by: tuple[int, int, int] | None = None  # the rank that it waits for most, in which group, and a weight
 
     last_op: str = ""  # of the latest collective that it got through
-    turns: set[tuple[str, str, int]] = set()  # each op, with each op and size that has followed it
+    turns: dict[tuple[str, str, int], int] = {}  # how often each op was followed by each op and size
     posted: dict[tuple[int, int, str, int], int] = {}  # the latest message by group, peer, op and tag
     joined: list[Sync] = []  # the rest of the batch that it waits for
     flight_called_at: Frame | None = None
@@ -64,6 +64,7 @@ class Position(Record):
     gpu_busy: bool = False
     on_its_way: bool = False  # it has come to this collective from the one before at other times too
     familiar: bool = False  # it has been through the like of this collective before
+    routine: bool = False  # and that in most steps
     standing: Standing | None = None
     role: str = ""  # of its stack
 

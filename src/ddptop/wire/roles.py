@@ -14,6 +14,9 @@ INPUTS = (INPUT, THREAD, LOADER, UNFED)
 PAUSES = (CODE, EVALUATION, ROLLOUT, PICKLING)
 ON_HOST = (*INPUTS, *PAUSES, ENGINE)
 
+# In a collective.
+METRICS = "metrics"  # Lightning syncs what was logged, long after the line that logged it
+
 # In a DataLoader.
 SAMPLER = "sampler"
 HANDOVER = "handover"  # taking in a batch that a worker has finished

@@ -1,0 +1,81 @@
+"""Real jobs with loops of their own, each with the right answer in its docstring."""
+
+import re
+
+import pytest
+from harness import until, warnings_of
+from score_cases import FOLDER, answer_of, command
+
+# For each: the finding, what its sentences must say, and some of its evidence.
+FINISHING = {
+    "get_batch": ("slow-input/no-workers", "makes its own input", {}),
+    "nodes_threads": ("slow-input/None", "thread or process behind", {}),
+    "prefetch_thread": ("slow-input/io-bound", "DataLoader made at", {"num_workers": 2}),
+    "slow_sampler": ("slow-input/sampler", "More workers will not help", {}),
+    "small_tensors": ("slow-input/handover", "a few large tensors", {"objects_per_batch": 112}),
+    "rank0_eval": ("host-pause/code", "evaluate alone", {"pauses": 5, "lone_batches": 200}),
+    "rl_loop": ("host-pause/code", "in the rollout", {}),
+    "bypassed_ddp": ("unsynced-gradients/bypassed-ddp", "Call the wrapper", {}),
+    "detect_anomaly": ("debug-mode/anomaly", "anomaly mode", {}),
+    "one_generator": ("duplicate-data/across-workers", "worker_init_fn", {"generator": "Noise.rng"}),
+    "copy_on_read": ("memory/growth", "Annotations.records holds 200,000", {}),
+    "open_files": ("memory/open-files", "clone()", {"limit": 256}),
+}
+PARTING = "hang/mismatched-collective"
+HANGING = {
+    "error_in_cleanup": (
+        PARTING,
+        "ValueError at error_in_cleanup.py:23 (a label is out of range)",
+        {"why": "exception"},
+    ),
+    "nan_skip": (PARTING, "at step 40", {"why": "skipped-backward", "step": 40}),
+    "early_stop": (PARTING, "after 50 steps", {"why": "left-loop"}),
+    "skipped_branch": (
+        PARTING,
+        "vision.weight",
+        {"why": "unused-parameters", "unused_parameters": ["vision.weight", "vision.bias"]},
+    ),
+    "rank0_validation": (PARTING, "model.module", {"why": "forward-on-some-ranks"}),
+    "lone_barrier": (PARTING, "one barrier more", {"why": "extra-collective"}),
+    "wrong_world_size": ("hang/rendezvous", "ranks 2-3 have not come", {"missing": [2, 3]}),
+}
+
+
+def script_of(name):
+    return FOLDER / "developed" / f"{name}.py"
+
+
+def assert_is_the_answer(report, name, label, said, evidence):
+    answer = answer_of(script_of(name))
+    found = next(each for each in warnings_of(report) if f"{each['code']}/{each['cause']}" == label)
+    assert found["ranks"] == answer.ranks
+    assert (found["where"]["file"].rpartition("/")[2], found["where"]["line"]) in answer.lines
+    assert said in f"{found['summary']} {found['fix']}"
+    assert {key: found["evidence"][key] for key in evidence} == evidence
+    assert not [notice for notice in report["notices"] if notice.startswith("Probe")]
+    return found
+
+
+@pytest.mark.parametrize("name", FINISHING)
+def test_the_final_report_has_the_cause_the_ranks_and_the_line(sandbox, name):
+    report = sandbox.record(command(script_of(name)), exit_code=int(name == "open_files"))
+    found = assert_is_the_answer(report, name, *FINISHING[name])
+    if name in ("get_batch", "rl_loop"):
+        # On a loaded machine a few other gaps are as long as one of those calls.
+        calls = int(re.search(r"\((\d+) times", found["summary"])[1])
+        assert calls == pytest.approx({"get_batch": 280, "rl_loop": 840}[name], rel=0.1)
+    if name == "get_batch":
+        assert all(rank["seconds"]["data_wait"] > 3 * rank["seconds"]["host"] for rank in report["ranks"])
+
+
+@pytest.mark.parametrize("name", HANGING)
+def test_a_hang_says_why(sandbox, name):
+    sandbox.start(command(script_of(name)))
+    until(lambda: "critical hang" in sandbox.read("job.err"), "the hang")
+    assert_is_the_answer(sandbox.report(sandbox.recording()), name, *HANGING[name])
+
+
+@pytest.mark.parametrize("name", ["healthy_local_sgd", "healthy_evaluation"])
+def test_what_only_looks_like_those_faults_is_none(sandbox, name):
+    report = sandbox.record(command(script_of(name)))
+    assert not [each for each in warnings_of(report) if each["code"] in ("unsynced-gradients", "host-pause", "hang")]
