@@ -47,7 +47,7 @@ async def test_each_view_has_its_evidence(timeline):
     async with viewing(timeline, (120, 40)) as screen:
         await screen.shows("HUNG")
         await screen.press("enter")
-        await screen.shows("critical hang/stuck-worker", "timeout in s", "missing 1")
+        await screen.shows("critical hang/stuck-worker", "timeout in s", "missing rank 1")
         await screen.press("2")
         await screen.shows("Rank 1  Samples, made at", "Rank 0  Samples, made at", "2 workers")
         await screen.press("s")

@@ -6,7 +6,7 @@ import sys
 import traceback
 from typing import Any
 
-from .responder import of_all_threads
+from .responder import without_collections
 
 _MESSAGE_CHARS = 2000
 _FRAMES = 48
@@ -26,7 +26,7 @@ def describe(error: BaseException) -> dict[str, Any]:
 
 def being_handled(thread: int | None) -> BaseException | None:
     """In an `except`, a `finally` or an `__exit__`, or in the exit handlers of a process that it has ended."""
-    read = getattr(sys, "_current_exceptions", dict)
-    found = of_all_threads(read).get(thread or 0)
+    with without_collections():
+        found = getattr(sys, "_current_exceptions", dict)().get(thread or 0)
     error = found[1] if isinstance(found, tuple) else found
     return error if error is not None or hasattr(sys, "ps1") else getattr(sys, "last_value", None)

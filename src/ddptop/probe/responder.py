@@ -12,7 +12,7 @@ import re
 import signal
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
@@ -94,20 +94,26 @@ def _quiesce(busy: _thread.LockType, pid: int) -> None:
 
 
 def stack_of(thread: int | None) -> list[tuple[str, int, str]]:
-    return frames_of(of_all_threads(sys._current_frames).get(thread or 0))
+    with without_collections():
+        return frames_of(sys._current_frames().get(thread or 0))
 
 
 def _other_stacks(thread: int | None) -> list[list[tuple[str, int, str]]]:
-    others = [frame for each, frame in of_all_threads(sys._current_frames).items() if each != thread]
-    return [frames_of(frame, _OTHERS_DEPTH) for frame in others[:_OTHER_THREADS]]
+    with without_collections():
+        others = [frame for each, frame in sys._current_frames().items() if each != thread]
+        return [frames_of(frame, _OTHERS_DEPTH) for frame in others[:_OTHER_THREADS]]
 
 
-def of_all_threads(read: Callable[[], dict[int, Any]]) -> dict[int, Any]:
-    """On some 3.11 releases a collection inside _current_frames() or its like deadlocks the interpreter."""
+@contextlib.contextmanager
+def without_collections() -> Iterator[None]:
+    """For any look at another thread's frames.
+
+    On some 3.11 releases a collection deadlocks _current_frames(), and one inside f_back lets the frame be freed.
+    """
     enabled = gc.isenabled()
     gc.disable()
     try:
-        return read()
+        yield
     finally:
         if enabled:
             gc.enable()
