@@ -1,11 +1,12 @@
-"""Tells a log of each new finding, once."""
+"""Tells of each new finding, once."""
 
 from __future__ import annotations
+
+from collections.abc import Callable
 
 from ..findings.diagnose import Diagnosis
 from ..findings.finding import Finding
 from ..present.summary import one_line
-from .terminal import say
 
 _STEADY_US = 1_500_000  # a share of time must hold this long
 _FOR_A_LINE_US = 5_000_000  # and stack sampling gets this long to find its line
@@ -13,13 +14,14 @@ _URGENT_NOTICES = {"cupti", "disk", "ring"}
 
 
 class Announcer:
-    def __init__(self) -> None:
+    def __init__(self, say: Callable[[str], None], notify: Callable[[Diagnosis, Finding], None] | None) -> None:
+        self._say, self._notify = say, notify
         self._since_us: dict[object, int] = {}
         self._told: set[object] = set()
         self._hung = False
 
     def hear(self, diagnosis: Diagnosis) -> None:
-        snapshot = diagnosis.snapshot
+        snapshot, say = diagnosis.snapshot, self._say
         if snapshot.ended:
             return  # the closing report follows
         for node in snapshot.nodes.values():
@@ -33,12 +35,28 @@ class Announcer:
         self._since_us = {key: self._since_us.get(key, snapshot.at_us) for key in current}
         for key, finding in current.items():
             patience_us = _FOR_A_LINE_US if finding.suspects and not finding.where else _STEADY_US
-            urgent = finding.code == "hang" or finding.cost is None
+            # Until all ranks are down, one that fell later may yet prove to have failed first.
+            urgent = finding.code == "hang" or (finding.cost is None and finding.code != "crash")
+            urgent |= finding.code == "crash" and not any(rank.now for rank in snapshot.ranks.values())
             if key not in self._told and (urgent or snapshot.at_us - self._since_us[key] >= patience_us):
                 self._told.add(key)
                 self._hung |= finding.code == "hang"
                 say(one_line(finding))
+                if self._notify is not None:
+                    self._notify(diagnosis, finding)
+
+    def conclude(self, diagnosis: Diagnosis) -> None:
+        """The closing report has these, but whoever is notified does not see it."""
+        for finding in diagnosis.findings if self._notify else ():
+            if (
+                self._notify
+                and finding.reaches("warning")
+                and _key(finding, diagnosis.snapshot.attempt) not in self._told
+            ):
+                self._notify(diagnosis, finding)
 
 
 def _key(finding: Finding, attempt: int) -> str:
+    if finding.code == "crash":
+        return f"crash {attempt}"
     return f"{finding.name} {attempt} {finding.ranks if len(finding.ranks) == 1 else ''}"

@@ -202,6 +202,25 @@ def _add_launch_options(parser: argparse.ArgumentParser) -> None:
         metavar="TIME",
         help="record a torch.profiler window this often, as in 10m; on CUDA, CUPTI can leave a lasting cost",
     )
+    parser.add_argument(
+        "--notify", type=_command, metavar="COMMAND", help="run this for each new warning, with JSON on its input"
+    )
+    parser.add_argument(
+        "--end-hung-after", type=_duration, metavar="TIME", help="end a job that has hung this long, with exit code 75"
+    )
+
+
+def _command(text: str) -> list[str]:
+    import shlex
+    import shutil
+
+    try:
+        words = shlex.split(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(f"{text!r} will not do ({error}): check its quotes") from None
+    if not words or shutil.which(words[0]) is None:
+        raise argparse.ArgumentTypeError(f"{text!r} will not do: begin with a program that is on the PATH")
+    return words
 
 
 def _quantity(text: str, units: dict[str, int], least: float, example: str) -> float:

@@ -24,6 +24,9 @@ from .terminal import is_interactive, say
 
 if TYPE_CHECKING:
     from ..cluster.shared import Shared
+    from .announcer import Announcer
+    from .hang_limit import HangLimit
+    from .notifier import Notifier
 
 _LAST_TICK_S = 15
 _EXIT_S = 6
@@ -40,7 +43,7 @@ def launch(command: list[str], options: argparse.Namespace) -> NoReturn:
     except NoRuntimeFolder as error:  # the node's fault, not the user's, and the job may have queued for days
         say(f"{printable(str(error))} The job runs without ddptop.")
         become(command)
-    watcher = _Watcher(started)
+    watcher = _Watcher(started, options.notify, options.end_hung_after)
     thread = threading.Thread(target=_contained, args=(watcher.watch,), daemon=True)
     thread.start()
     if started.log is not None:
@@ -56,6 +59,7 @@ def launch(command: list[str], options: argparse.Namespace) -> NoReturn:
     if started.log is not None:
         started.log.close()
         watcher.mend_terminal()
+    status = watcher.status_for(status)
     started.job.mark_ended(status)
     watcher.finish(status)
     thread.join(_LAST_TICK_S)
@@ -74,7 +78,7 @@ def _contained(function: Callable[[], None]) -> None:
 class _Watcher:
     """Follows the collector, and starts it again if it dies. The job is under way before these imports."""
 
-    def __init__(self, started: Started) -> None:
+    def __init__(self, started: Started, notify: list[str] | None, hang_limit_s: float | None) -> None:
         self.quiet = started.log is not None
         self._started = started
         self._collector: subprocess.Popen[bytes] | None = None
@@ -82,6 +86,10 @@ class _Watcher:
         self._terminal: TerminalUse | None = None
         self._status: int | None = None
         self._ready = threading.Event()
+        self._notify, self._hang_limit_s, self._variables = notify, hang_limit_s, dict(os.environ)
+        self._announcer: Announcer | None = None
+        self._notifier: Notifier | None = None
+        self._limit: HangLimit | None = None
 
     def watch(self) -> None:
         from ..collect import client
@@ -96,6 +104,8 @@ class _Watcher:
         from ..cluster.shared import Shared
         from ..collect.protocol import Request
         from .announcer import Announcer
+        from .hang_limit import HangLimit
+        from .notifier import Notifier
 
         if not self.quiet:
             say(
@@ -103,16 +113,27 @@ class _Watcher:
                 f"Watch it with: ddptop attach {shlex.quote(job.id)}"
             )
         self._live = live = Shared(job, launcher=True)
-        announcer = Announcer()
+        self._notifier = notifier = Notifier(self._notify, job, self._variables) if self._notify else None
+        self._limit = limit = HangLimit(live, self._hang_limit_s, self._variables) if self._hang_limit_s else None
+        self._announcer = announcer = Announcer(self._say, notifier.tell if notifier else None)
         with ignoring(UserError):
             live.connect(timeout_s=10, may_start=False)
         while not live.ended:
-            if live.poll(0.5) and not self.quiet:
-                announcer.hear(live.diagnosis())
+            if live.poll(0.5) and (not self.quiet or notifier or limit):
+                announcer.hear(diagnosis := live.diagnosis())
+                if limit is not None and self._status is None:
+                    limit.hear(diagnosis)
             if self._status is not None and not live.ended:
                 if not live.connected:
                     return
                 live.send(Request("end", exit_code=self._status))
+
+    def _say(self, text: str) -> None:
+        if not self.quiet:
+            say(text)
+
+    def status_for(self, status: int) -> int:
+        return self._limit.status_for(status) if self._limit is not None else status
 
     def show(self) -> None:
         from ..cluster.shared import Shared
@@ -167,11 +188,15 @@ class _Watcher:
             if live is not None and live.model.state.at_us:
                 lost = [] if live.ended else ["The collector did not answer at the end, so the last steps are missing."]
                 live.conclude()
+                if self._announcer is not None:
+                    self._announcer.conclude(live.diagnosis())
                 say(closing(live.diagnosis(), lost + live.merge_notices))
                 say(f"to see it again: ddptop replay {shlex.quote(_shown(job.recording))}")
             if complaint := job.collector_log():
                 say(f"the collector failed, and part of the job may not be recorded: {complaint}")
         finally:
+            for actor in filter(None, (self._limit, self._notifier)):
+                actor.finish()
             job.await_collector(_EXIT_S)
             job.remove()
 

@@ -33,6 +33,17 @@ def _work_off(orders: SimpleQueue[tuple[Future[T], Callable[[], T]] | None]) -> 
         del order  # it would keep its owner alive
 
 
+def keep_calling(function: Callable[[], None], owner: object) -> None:
+    """On a thread of its own, for as long as `owner` lives. `function` must rest, and must not hold `owner`."""
+    alive = weakref.ref(owner)
+
+    def loop() -> None:
+        while alive() is not None:
+            function()
+
+    in_thread(loop)
+
+
 class Repeated(Generic[T]):
     """Calls `read` again whenever its last result has been taken, on one thread that lasts as long as this does."""
 

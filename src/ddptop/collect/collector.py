@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import time
 from collections import deque
 from functools import partial
@@ -9,6 +10,7 @@ from typing import Protocol
 
 from ..wire.debug import ignoring
 from ..wire.samples import End, Tick
+from .background import in_thread
 from .jobs import Job
 from .node import Node
 from .output import OutputReader, append_output
@@ -25,6 +27,7 @@ _POLL_S = 0.24
 _QUEUES_LEAD_S = 0.04
 _OUTPUT_KEPT = 2000
 _LINGER_S = 10  # without the probe a job is sampled only while someone watches, and for this long after
+_DUMPS = "dumps"
 DEFAULT_STEPS = 3
 
 
@@ -132,6 +135,11 @@ class Collector:
             text = "No window: it needs the probe. Load that with `ddptop attach --inject`, or with i."
             answer(Update(answer=text, failed=True, final=True))
 
+    def _write_dumps(self, folder: str) -> None:
+        os.makedirs(folder, exist_ok=True)
+        for number, rank in list(self._node.roster.ranks.items()):
+            rank.tell("dump", path=os.path.join(folder, f"rank_{number}"))
+
     def _welcome(self, hello: Hello) -> Welcome:
         welcome = self._memory.welcome(hello)
         welcome.output = list(self._output)
@@ -141,6 +149,8 @@ class Collector:
         answer = partial(self._server.send, viewer)
         if request.op == "stacks":
             self._node.stacks.want_all(self._node.roster.ranks)
+        elif request.op == "dumps" and self._job.recording:
+            in_thread(partial(self._write_dumps, os.path.join(self._job.recording, _DUMPS)))
         elif request.op == "focus":
             for target in request.targets[:16]:
                 self._node.stacks.focus(Target(*target), urgent=True)

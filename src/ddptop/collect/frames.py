@@ -12,7 +12,7 @@ from concurrent.futures import TimeoutError as FutureTimeout
 
 from ..wire import codes
 from ..wire.debug import dropped, ignoring
-from ..wire.frames import own_frame
+from ..wire.frames import is_installed, own_frame
 from ..wire.samples import Frame
 from ..wire.text import mask, printable
 from .background import in_thread
@@ -20,8 +20,6 @@ from .background import in_thread
 RawFrame = tuple[str, int, str]  # file, line, function
 
 _INSTALLED = re.compile(r"/(site|dist)-packages/")
-_STANDARD = re.compile(r"/lib(64)?/python3\.\d+t?/")
-_GENERATED = re.compile(r"^<|/torchinductor_|/bin/[^/.]+$")
 _PROBE = re.compile(r"/ddptop/(probe|wire)/")
 _MAX_FRAMES = 48
 
@@ -50,13 +48,6 @@ def phase_of(frames: Sequence[RawFrame]) -> int:
         if any(path in file and (not functions or bare(name) in functions) for file, _, name in frames):
             return phase
     return codes.HOST
-
-
-def op_of(call: str) -> str:
-    """`nccl:_all_gather_base` is an all_gather."""
-    name = call.replace("_", "")
-    ops = sorted((op for op in codes.OPS if op), key=lambda op: (op != "barrier", -len(op)))
-    return next((op for op in ops if op.replace("_", "") in name), "wait")
 
 
 def is_fetching(frames: Iterable[RawFrame]) -> bool:
@@ -137,4 +128,4 @@ class Sources:
     def _is_users(self, path: str) -> bool:
         if self._home and path.startswith(self._home) and _INSTALLED.search(self._home):
             return True
-        return not (_INSTALLED.search(path) or _STANDARD.search(path) or _GENERATED.search(path))
+        return not is_installed(path)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import time
 from collections.abc import Iterable, Iterator
@@ -13,6 +14,7 @@ from ..wire.samples import HostReading
 from .procfs import read
 
 _CGROUPS = "/sys/fs/cgroup"
+_OOM_RECENT_S = 10  # a large process takes long to go
 
 
 class HostMeter:
@@ -24,11 +26,25 @@ class HostMeter:
             self._cpus = os.sched_getaffinity(0)
         self._quota = min(_cpu_quotas(pid), default=None)
         self._memory_limits = list(_memory_limits(pid))
+        self._oom_files = [
+            f"{each}/memory.{name}" for each in _folders(pid, "memory") for name in ("events", "oom_control")
+        ]
+        self._oom_files = [each for each in self._oom_files if os.path.exists(each)] or ["/proc/vmstat"]
+        self._oom_kills, self._oom_at = self._count_oom_kills(), -math.inf
         self._last: tuple[float, float, float] | None = None
 
     def reading(self, rank_pids: Iterable[int]) -> HostReading:
         cores = min(len(self._cpus), self._quota[0]) if self._quota else len(self._cpus)
         return HostReading(cores, self._free_cores(), self._free_bytes() >> 20, *_fullest_shm_mb(rank_pids))
+
+    def killed_for_memory(self) -> bool:
+        """Whether the kernel has done that in the last moments: in the job's cgroup, or without one on the host."""
+        if (kills := self._count_oom_kills()) != self._oom_kills:
+            self._oom_kills, self._oom_at = kills, time.monotonic()
+        return time.monotonic() - self._oom_at < _OOM_RECENT_S
+
+    def _count_oom_kills(self) -> int:
+        return _table(self._oom_files[-1]).get(b"oom_kill", 0)
 
     def _free_cores(self) -> float | None:
         idle_ticks = 0

@@ -5,19 +5,23 @@ from __future__ import annotations
 import copy
 import socket
 import time
+from dataclasses import replace
 
 from ..wire import ring
 from ..wire.debug import Contained
-from ..wire.samples import End, Flight, GpuFacts, JobFacts, Lines, Stack, Standing, Tick
+from ..wire.samples import Death, End, Flight, GpuFacts, JobFacts, Lines, Stack, Standing, Tick
 from ..wire.text import printable
-from .background import Repeated
+from . import procfs
+from .background import Repeated, keep_calling
 from .folding import settle_within_node
 from .host import HostMeter
 from .jobs import Job
 from .nvml import Nvml
 from .outside.roster import OutsideRoster
+from .probed import ProbedRank
 from .roster import Roster
 from .stacks import Stacks
+from .start_up import StartUpSampler
 
 _FACTS_EVERY = 30  # ticks; repeating them lets a reader begin anywhere, and survive a damaged chunk
 _WORKERS_EVERY = 5
@@ -31,7 +35,11 @@ class Node:
         self.roster = Roster(job.folder, attempt) if job.source == "probe" else OutsideRoster(job, attempt)
         self.stacks = Stacks(has_probe=job.source == "probe")
         self._facts = JobFacts(job.id, printable(socket.gethostname()), job.source, job.command)
-        self._node = job.node
+        self._job = job
+        self._deaths: dict[int, Death] = {}  # by pid, as last told
+        self._start_up = StartUpSampler(job.pid, self.roster.unbegun if isinstance(self.roster, Roster) else tuple)
+        if job.source == "probe":
+            keep_calling(self._start_up.sample, self)
         self._host = HostMeter(job.pid)
         self._nvml = Repeated(Nvml(job.roots).sample)
         self._memory_turn = 0
@@ -52,7 +60,7 @@ class Node:
     def ask_for_queues(self) -> None:
         """Shortly before a tick, so that the ranks' answers are fresh for it."""
         for rank in self.roster.ranks.values():
-            if rank.loaders or rank.facts.gpus:
+            if rank.facts.loaders or rank.facts.gpus:
                 rank.tell("queues")
 
     def tick(self, detailed: bool, notices: dict[str, str], end: End | None = None) -> Tick:
@@ -62,7 +70,7 @@ class Node:
         if self.roster.attempt != attempt:
             self._ticks = 0
         full = self._ticks % _FACTS_EVERY == 0 or self._ticks == 1 or end is not None
-        tick = Tick(self._node, self._epoch_us + time.monotonic_ns() // 1000, self.roster.attempt, end=end)
+        tick = Tick(self._job.node, self._epoch_us + time.monotonic_ns() // 1000, self.roster.attempt, end=end)
         tick.job = self._facts if full else None
         tick.host = self._host.reading(rank.pid for rank in self.roster.ranks.values())
         self._add_ranks(tick, full, detailed or self._ticks % _WORKERS_EVERY == 0)
@@ -91,6 +99,7 @@ class Node:
 
     def _add_ranks(self, tick: Tick, full: bool, detailed: bool) -> None:
         repeat, self._repeat = self._repeat, set()
+        killed_for_memory = self._host.killed_for_memory()
         for number, rank in list(self.roster.ranks.items()):
             try:
                 tick.ranks.append(rank.tick(number, detailed))
@@ -99,12 +108,34 @@ class Node:
                 self.roster.refuse(rank.pid, error)
                 continue
             tick.stacks += rank.stall_stacks()
+            if isinstance(rank, ProbedRank):
+                with Contained(self._failures, "following a rank's start and end"):
+                    self._add_start_up(rank)
+                    tick.ranks[-1].death = self._new_death(rank, tick.end, killed_for_memory)
             if full or rank.facts_changed or number in repeat:
                 tick.facts.append(copy.copy(rank.facts))
             if rank.facts_changed:
                 self._repeat.add(number)
             rank.facts_changed = False
         settle_within_node(tick.ranks, (group for rank in self.roster.ranks.values() for group in rank.facts.groups))
+
+    def _add_start_up(self, rank: ProbedRank) -> None:
+        if rank.claims.began and not rank.facts.start_up and rank.meter.started >= 0:
+            born_ns = procfs.born_ns(rank.meter.started)
+            # Before a restart, the launcher's time belongs to other attempts.
+            launched_ns = procfs.born_ns(self._job.started) if self.roster.attempt == self._job.attempt else born_ns
+            rank.facts.start_up = self._start_up.split(rank.pid, rank.claims.began, born_ns, launched_ns, rank.sources)
+            rank.facts_changed = True
+
+    def _new_death(self, rank: ProbedRank, end: End | None, killed_for_memory: bool) -> Death | None:
+        told = self._deaths.get(rank.pid)
+        if (told and told.exit_code is not None and not end) or (death := rank.death()) is None:
+            return None
+        if death.exit_code is None and end and rank.pid == self._job.pid:
+            death.exit_code = end.exit_code
+        death.oom_killed = told.oom_killed if told else killed_for_memory
+        self._deaths[rank.pid] = replace(death, age_us=0)
+        return death if self._deaths[rank.pid] != told else None
 
     def _add_stacks(self, tick: Tick) -> None:
         for sample in self.stacks.take():

@@ -14,14 +14,15 @@ import msgspec
 
 from ..wire import codes, ring
 from ..wire.debug import dropped
-from ..wire.samples import LoaderFacts, Now, OpenFiles, RankFacts, RankTick, Span, StreamView, Sync
+from ..wire.samples import Death, LoaderFacts, Now, OpenFiles, RankFacts, RankTick, Span, StreamView, Sync, Volume
 from ..wire.text import printable
-from . import procfs
+from . import deaths, procfs
 from .folding import Folder
 from .frames import RawFrame, Sources
 from .frameworks import framework_of
 from .loop import TrainingLoop
 from .process import RankProcess
+from .start_up import Began
 from .workers import Loader, QueueRow
 
 T = TypeVar("T")
@@ -57,6 +58,8 @@ class Claims:
     script: str | None = None
     loaders: list[_Site] = field(default_factory=list)
     window: WindowOutcome | None = None
+    raised: deaths.Posted | None = None
+    began: Began | None = None
     training_sites: list[list[RawFrame]] = field(default_factory=list)
     inference_sites: list[list[RawFrame]] = field(default_factory=list)
 
@@ -65,6 +68,7 @@ class Claims:
 class _LoaderQueues:
     workers: list[QueueRow]
     next: int
+    position: int | None = None
 
 
 @dataclass
@@ -93,6 +97,8 @@ class ProbedRank(RankProcess):
         # A stall in host time that a stack has shown to be a wait for input: its start, and the loader if any.
         self.input_stall: tuple[int, int] | None = None
         self._files_due = 0
+        self._gone_ns = 0
+        self._exit_code: int | None = None
         self._loaders: dict[int, Loader] = {}
         self._folder = folder
         self._probed_at = time.time()
@@ -123,6 +129,10 @@ class ProbedRank(RankProcess):
     def since_ns(self) -> int | None:
         """When the host's phase in progress began, on the monotonic clock."""
         return None if self._slot is None else self._slot[0]
+
+    @property
+    def has_begun(self) -> bool:
+        return bool(self._slot and self._slot[2])
 
     @property
     def launched_steps(self) -> int:
@@ -234,9 +244,27 @@ class ProbedRank(RankProcess):
         ]
         loaders = [tick for tick in ticks if tick is not None]
         stream = self._stream_view(now) if now else None
+        samples, tokens, saved_ns = self._slot[ring.SAMPLES - 1 : ring.SAVED_NS] if self._slot else (0, 0, 0)
+        volume = Volume(samples, tokens, saved_ns // 1000) if samples or saved_ns else None
         files = self._open_files() if now else None
         counts, entered = (self.steps, self.batches), list(self._folding.entered.values())
-        return RankTick(number, *counts, spans, now, usage, loaders, self._allocator_mb, stream, entered, files)
+        return RankTick(number, *counts, spans, now, usage, loaders, self._allocator_mb, stream, entered, files, volume)
+
+    def death(self) -> Death | None:
+        """Once it has gone, or an error has ended its script. The exit code may be known only later."""
+        raised, phase = self.claims.raised, self._slot[1] if self._slot else codes.HOST
+        if raised and not raised.fatal and (not self._slot or raised.progress != self._slot[ring.STEPS - 1]):
+            raised = None  # it was caught, and the job went on
+        if not self.gone and not (raised and raised.fatal):
+            return None
+        if self.gone and self._exit_code is None:
+            self._exit_code = deaths.exit_code(self._folder, self.pid)
+        frames = deaths.last_stack(self._folder, self.pid, self.sources)
+        if not frames and phase == codes.FORWARD and self.claims.training_sites and not self.claims.inference_sites:
+            frames = self.sources.stack(self.claims.training_sites[-1])
+        age_us = (time.monotonic_ns() - (raised.at_ns if raised else self._gone_ns)) // 1000
+        error = raised and deaths.cleaned(raised.error, self.sources)
+        return Death(self._exit_code, error, bool(raised and raised.fatal), phase, frames, age_us=age_us)
 
     def _stream_view(self, now: Now) -> StreamView | None:
         if (device := self._seen_device()) is None:
@@ -259,7 +287,8 @@ class ProbedRank(RankProcess):
         now = self.now()
         if now is not None and any(now.open_us):
             self._spans.append(Span(now.open_us))
-        self.gone = True
+        self.gone, self._gone_ns = True, time.monotonic_ns()
+        self._exit_code = deaths.exit_code(self._folder, self.pid)
         self.close()
 
     def _take_records(self) -> None:
@@ -317,6 +346,7 @@ class ProbedRank(RankProcess):
         for loader, site in zip(facts.loaders, self.claims.loaders, strict=True):
             self._place(loader, site)
         self._place_lines(facts)
+        facts.start_up = self.facts.start_up
         try:
             facts.cores = len(os.sched_getaffinity(self.pid))
         except OSError:
@@ -356,6 +386,7 @@ class ProbedRank(RankProcess):
         for number, loader in self.loaders.items():
             posted = queues.loaders.get(number, _LoaderQueues([], -1))
             loader.update(posted.workers, posted.next)
+            loader.position = posted.position
 
 
 def _waits_at_once(launch: Span, span: Span) -> bool:

@@ -57,6 +57,11 @@ def age_s(started: int) -> float:
     return time.clock_gettime(time.CLOCK_BOOTTIME) - started / _TICKS_PER_S
 
 
+def born_ns(started: int) -> int:
+    """That start time on the monotonic clock."""
+    return time.monotonic_ns() - round(age_s(started) * 1e9)
+
+
 def descends_from(pid: int, ancestor: int) -> bool:
     while pid > 1 and pid != ancestor:
         now = stat_of(pid)

@@ -7,15 +7,15 @@ from typing import TypeVar
 import msgspec
 
 from ..wire.debug import dropped
-from ..wire.frames import own_frame
-from ..wire.samples import Flight, Raised, Standing, Sync
-from ..wire.text import mask, printable
-from .frames import RawFrame, Sources, op_of
+from ..wire.frames import op_of, own_frame
+from ..wire.samples import Flight, Standing, Sync
+from ..wire.text import printable
+from .deaths import cleaned
+from .frames import RawFrame
 from .probed import ProbedRank
 from .process import Process
 
 T = TypeVar("T")
-_MESSAGE_CHARS = 600
 
 
 def answer(process: Process, op: str, kind: type[T], timeout_s: float = 1) -> T | None:
@@ -55,8 +55,3 @@ def standing(number: int, rank: ProbedRank) -> Standing | None:
     found.loops, found.loops_left, found.leaves_at = rank.loop.loops_left(frames)
     found.skips_at, found.condition_at = rank.loop.skips_at(), rank.loop.condition_around(frames)
     return found
-
-
-def cleaned(error: Raised, sources: Sources) -> Raised:
-    message = printable(" ".join(mask(error.message).split()))[:_MESSAGE_CHARS]
-    return Raised(printable(error.type)[:80], message, sources.stack([frame[:3] for frame in error.frames]))

@@ -51,6 +51,11 @@ class Roster:
             process.close(remove=False)
             self.ranks = {number: each for number, each in self.ranks.items() if each is not process}
 
+    def unbegun(self) -> list[int] | None:
+        """The pids of the ranks that have had no batch yet. None while there is no live rank. Any thread may ask."""
+        live = [each for each in list(self._processes.values()) if not each.gone]
+        return [each.pid for each in live if not each.has_begun] if live else None
+
     def has_newcomers(self) -> bool:
         self.poll()
         return bool(self.ranks) and len(self._processes) > len(self.ranks)

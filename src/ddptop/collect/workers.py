@@ -71,6 +71,7 @@ class Loader:
         self.next_worker: int | None = None
         self._folder = folder
         self._tick = LoaderTick(number)
+        self.position: int | None = None  # until the next tick has told of it
         self._changed = False
         self._inspected = False
         self._copied_mb = 0
@@ -109,6 +110,7 @@ class Loader:
         busy = [worker for worker in self.workers.values() if worker.state == codes.FETCHING]
         if starved and busy:
             tick.mount = procfs.mount_in_use(min(busy, key=lambda worker: worker.since_ns or 0).pid)
+        tick.position, self.position = self.position, None
         copied_mb = sum([worker.meter.copied_mb for worker in self.workers.values()])
         if copied_mb != self._copied_mb:
             tick.copied_mb = self._copied_mb = copied_mb

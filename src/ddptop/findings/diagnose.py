@@ -7,8 +7,10 @@ from types import ModuleType
 
 from ..model.snapshot import STALE_US, Snapshot
 from ..wire.debug import Contained
+from ..wire.samples import WallTime
 from . import (
     comm_bound,
+    crash,
     data_parallel,
     debug_mode,
     duplicate_data,
@@ -22,15 +24,39 @@ from . import (
     shared_gpu,
     slow_compute,
     slow_input,
+    slow_start,
     slowdown,
+    slowing_down,
     throttled_gpu,
     unexplained,
     unsynced_gradients,
 )
 from .finding import SEVERITIES, Finding
+from .wall_time import wall_time
 
-_FAULTS = (hang, duplicate_data, repeated_order, unsynced_gradients, debug_mode, memory, open_files, shared_gpu)
-_SLOWDOWNS = (slow_input, slow_compute, pipeline, host_pause, comm_bound, data_parallel, idle_gpu, throttled_gpu)
+_FAULTS = (
+    crash,
+    hang,
+    slow_start,
+    duplicate_data,
+    repeated_order,
+    unsynced_gradients,
+    debug_mode,
+    memory,
+    open_files,
+    shared_gpu,
+)
+_SLOWDOWNS = (
+    slow_input,
+    slow_compute,
+    pipeline,
+    host_pause,
+    comm_bound,
+    data_parallel,
+    idle_gpu,
+    throttled_gpu,
+    slowing_down,
+)
 _NEAR_LINES = 3
 # A finding on the left explains those on the right, where they blame the same ranks.
 _EXPLAINS = {
@@ -45,6 +71,10 @@ _EXPLAINS = {
 class Diagnosis:
     snapshot: Snapshot
     findings: list[Finding]  # the worst first
+
+    @property
+    def wall_time(self) -> WallTime | None:
+        return wall_time(self.snapshot, hung=any(each.code == "hang" for each in self.findings))
 
     @property
     def state(self) -> str:
@@ -62,10 +92,12 @@ def diagnose(snapshot: Snapshot) -> Diagnosis:
     rules = _FAULTS + _slowdowns(snapshot) if slowdown.has_settled(snapshot) else _FAULTS
     failures = dict(snapshot.failures)
     findings = _with_provoked_gc(_merged(_checked(snapshot, rules, failures)))
+    findings = _with_growth_explained(_with_the_crash_explained(snapshot, findings))
     with Contained(failures, "the rule unexplained"):
         findings += unexplained.check(snapshot, findings) if slowdown.has_settled(snapshot) and not failures else ()
     findings.sort(
         key=lambda each: (
+            not (each.code == "crash" and each.reaches("warning")) and "exception" not in each.evidence,
             each.code != "hang",
             -SEVERITIES.index(each.severity),
             not each.ranks,  # among equals, what somebody can mend comes first
@@ -103,6 +135,51 @@ def suspects(diagnosis: Diagnosis) -> dict[tuple[int, int, int], bool]:
 def _slowdowns(snapshot: Snapshot) -> tuple[ModuleType, ...]:
     """In a stack, a wait for the GPU looks like a pause on the host, and a wait for peers like backward."""
     return (slow_input, throttled_gpu) if not snapshot.job.can.time_phases else _SLOWDOWNS
+
+
+def _with_the_crash_explained(snapshot: Snapshot, findings: list[Finding]) -> list[Finding]:
+    """A job that hung or ran out of something has one cause, however it then died."""
+    failure = next((each for each in findings if each.code == "crash"), None)
+    if failure is None:
+        return findings
+    rest = [each for each in findings if each is not failure]
+    hung = next((each for each in rest if each.code == "hang"), None)
+    if hung and (hung.cause != "rank-stopped" or "exited" not in hung.summary or not failure.ranks):
+        return rest
+    for each in rest:
+        if (
+            each.code == "memory"
+            and each.cause != "growth"
+            and failure.cause == "exception"
+            and set(failure.ranks) & set(each.ranks)
+        ):
+            told = replace(
+                each,
+                severity="critical",
+                summary=f"{each.summary} {failure.summary}",
+                evidence={**each.evidence, **failure.evidence},
+            )
+            return [told if other is each else other for other in rest]
+    if failure.severity == "info":
+        return findings
+    # The pause that ran into the timeout is the same fault, and a job that died young shows no trend.
+    young = snapshot.whole.steady_us < slowdown.LIVE_EVIDENCE_US
+    late = failure.ranks if failure.cause == "timeout" else []
+    moot = [
+        each
+        for each in rest
+        if each.cost is not None
+        and each.code not in ("hang", "duplicate-data")
+        and (young or set(each.ranks) & set(late))
+    ]
+    moot += [hung] if hung and snapshot.ended else []
+    return [each for each in findings if not any(each is other for other in moot)]
+
+
+def _with_growth_explained(findings: list[Finding]) -> list[Finding]:
+    """Where another warning has the cause, that steps have grown only says since when."""
+    others = [each for each in findings if each.code != "slowing-down" and each.reaches("warning") and each.cost]
+    return [replace(each, severity="info") if each.code == "slowing-down" and others else each for each in findings]
 
 
 def _with_provoked_gc(findings: list[Finding]) -> list[Finding]:

@@ -49,6 +49,8 @@ def check(snapshot: Snapshot) -> Iterator[Finding]:
     left_s = slowdown.time_left(snapshot, [(each.waiting.group, each.for_us) for each in waiters if each.waiting])
     least = "at least " if not snapshot.job.can.time_phases else ""  # it may have begun before anyone watched
     lead = f"Hung for {least}{words.duration(still.for_us)}{' before it ended' if snapshot.ended else ''}."
+    timed = snapshot.job.can.see_time
+    lead, left_s = (lead, left_s) if timed else ("Hung when the dumps were written.", None)
     chain = ""
     if victims and verdict.cause not in (None, "mismatched-collective", "transport", "rendezvous"):
         calls = {words.collective(each.waiting) for each in victims if each.waiting}
@@ -66,7 +68,7 @@ def check(snapshot: Snapshot) -> Iterator[Finding]:
         min(1.0, still.for_us / snapshot.whole.wall_us) if snapshot.whole.wall_us else None,
         verdict.where,
         {
-            "hung_for_s": round(still.for_us / 1e6, 1),
+            "hung_for_s": round(still.for_us / 1e6, 1) if timed else None,
             "timeout_in_s": None if left_s is None else round(left_s),
             "collectives": [_describe(snapshot, members) for members in _by_collective(waiters)[:8]],
             **verdict.evidence,

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator
 
-from ..model import causes
+from ..model import activities, causes
 from ..model.snapshot import Rank, Snapshot
 from ..model.totals import Incident
 from ..wire import codes, roles
@@ -20,7 +20,6 @@ _KINDS = (
     ("gc", "gc", causes.GC, codes.GC),
     ("compile", "compile", causes.COMPILE, codes.COMPILE),
 )
-_SAVING = ("/torch/serialization.py", "/torch/distributed/checkpoint/", "/safetensors/")
 _WORTH_NAMING_US = 1_000_000
 _SAMPLED = 8  # ranks at most
 
@@ -135,11 +134,7 @@ def _is_saving(rank: Rank, past: list[Incident], where: Frame | None) -> bool:
     """Whether the stacks at that line show a save."""
     stacks = [stack for each in past[-3:] for stack in each.stacks] or [seen.stack for seen in rank.stacks]
     stacks = [each for each in stacks if where is None or own_frame(each.frames) in (where, None)]
-    return any(
-        "checkpoint" in frame.function.lower() or any(path in frame.file for path in _SAVING)
-        for stack in stacks
-        for frame in stack.frames
-    )
+    return any(activities.shows(stack.frames, activities.SAVING) for stack in stacks)
 
 
 def _saving_fix(snapshot: Snapshot, rank: Rank, culprits: list[int]) -> str:

@@ -168,7 +168,11 @@ def _has_gone_past(position: Position, standing: Standing) -> bool:
 
 
 def _forward(known: _Known) -> Parting | None:
-    if not (found := _some(known, lambda position, each: each.inferring and position.waiting)):
+    def is_in_forward(position: Position, each: Standing) -> bool:
+        """On CUDA the host has gone on, and only the GPU is still there."""
+        return position.waiting is not None and (each.inferring or (each.inferred and position.waiting.op == "buffers"))
+
+    if not (found := _some(known, is_in_forward)):
         return None
     position = found[0][0]
     assert position.waiting is not None
@@ -185,11 +189,12 @@ def _forward(known: _Known) -> Parting | None:
 
 def _left(known: _Known) -> Parting | None:
     """One that has only come to the end of an epoch has left nothing."""
-    least = min(each.loops_left for _, each in known)
+    least, furthest = min(each.loops_left for _, each in known), max(each.backwards for _, each in known)
 
     def has_left(position: Position, each: Standing) -> bool:
         early = position.ran_out is None and (position.epoch or each.leaves_at)
-        return each.loops_left > least and bool(each.loops_left == each.loops or early)
+        outside = each.loops_left > least or (each.loops_left > 0 and each.backwards < furthest)  # hosts run ahead
+        return outside and bool(each.loops_left == each.loops or early)
 
     if not (found := _some(known, has_left)):
         return None

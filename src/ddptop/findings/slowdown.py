@@ -18,7 +18,7 @@ INFO = 0.05
 WARNING = 0.15
 CRITICAL = 0.40
 REPEATED = 3
-_LIVE_EVIDENCE_US = 3_000_000
+LIVE_EVIDENCE_US = 3_000_000
 _FINAL_EVIDENCE_US = 300_000
 _CLEARLY_WORSE = 1.3
 _LONG_US = 5_000_000
@@ -57,7 +57,7 @@ def has_settled(snapshot: Snapshot) -> bool:
     """Whether the job has run long enough past its warm-up for shares of time to mean something."""
     if snapshot.job.can.see_kernels:
         return True
-    return snapshot.whole.steady_us >= (_FINAL_EVIDENCE_US if snapshot.ended else _LIVE_EVIDENCE_US)
+    return snapshot.whole.steady_us >= (_FINAL_EVIDENCE_US if snapshot.ended else LIVE_EVIDENCE_US)
 
 
 def measure(snapshot: Snapshot, cause: int) -> Slowdown:

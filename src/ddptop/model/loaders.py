@@ -52,6 +52,7 @@ def fold_loader(rank: RankState, tick: LoaderTick, at_us: int) -> None:
     if tick.slow:
         loader.slow = (loader.slow + tick.slow)[-_SLOW_KEPT:]
     loader.mount = tick.mount or loader.mount
+    loader.position = loader.position if tick.position is None else tick.position
     loader.largest, loader.generator = tick.largest or loader.largest, tick.generator or loader.generator
     if tick.copied_mb is not None:
         _follow_copies(loader, tick.copied_mb)

@@ -8,13 +8,13 @@ from collections.abc import Callable, Iterable
 from ..wire import codes
 from ..wire.debug import Contained
 from ..wire.samples import Flight, RankFacts, RankTick, Span, Tick
-from . import history, incidents, loaders, readings, spans, standstill, waits
+from . import history, incidents, loaders, readings, spans, standstill, trend, waits
 from .groups import Groups
 from .periods import Period, periods
 from .settlement import Settlement, has_rows
 from .snapshot import STALE_US, Snapshot, take_snapshot
 from .state import CACHE_VERSION, RankState, State, values_of
-from .totals import Incident, NodeState, Table
+from .totals import Incident, NodeState, Table, Trend
 
 _SECOND_US = 1_000_000
 _RANKS_A_SECOND, _SLOWEST_BEAT_S = 1024, 4
@@ -67,7 +67,7 @@ class Model:
             for rank, each in zip(ranks, tick.ranks, strict=True):
                 _fold_present(rank, each, tick.at_us)
             for flight in tick.flights:
-                _take_flight(self._rank(flight.rank, tick), flight)
+                _take_flight(self._rank(flight.rank, tick), flight, _FLIGHT_STALL_US * state.can.see_time)
             for standing in tick.standings:
                 if (rank := self._rank(standing.rank, tick)).now and rank.now.for_us >= _FLIGHT_STALL_US:
                     rank.standing = standing
@@ -107,7 +107,8 @@ class Model:
         rank = self.state.ranks.get(number)
         if rank is None:
             if self._lowest is None or number < self._lowest:
-                self._lowest, self.state.step_times_us = number, []  # they are that rank's
+                self._lowest = number
+                _forget_steps(self.state)  # they are that rank's
             rank = self.state.ranks[number] = RankState(RankFacts(number), tick.node)
             if not self.state.can.see_inside:
                 rank.warm_up_us = 0  # the job had been running before it was seen
@@ -124,12 +125,18 @@ class Model:
         rank.steps, rank.batches = tick.steps - sum(steps), tick.batches - sum(batches)
         lengths_us = list(map(sum, durations))
         end_us -= sum(lengths_us)
+        if not rank.began_us and (own or (tick.now and tick.now.open_us)):
+            rank.began_us = end_us
         for span, length_us in zip(own, lengths_us, strict=True):
             end_us += length_us
             if leads and span.steps and not rank.steps:
-                state.step_times_us = []  # until now, batches stood in for steps
+                _forget_steps(state)  # until now, batches stood in for steps
+            rank.step_items += span.items
             if (step_us := spans.fold(rank, span, end_us, self._report)) is not None and leads:
                 state.step_times_us = [*state.step_times_us[1 - _STEP_TIMES_KEPT :], step_us]
+                trend.add_step(state, step_us, rank.step_items)
+            if step_us is not None:
+                rank.step_items = 0
             if span.stays_us and span.sync:
                 key, stays_us = (span.sync.group, span.sync.seq, span.calls), span.stays_us
                 state.shortest_us[key] = tuple(map(min, stays_us, state.shortest_us.get(key, stays_us)))
@@ -151,6 +158,7 @@ class Model:
         state, before = self.state, self.state.current
         state.beat_us = state.at_us
         waits.update_waits(state, self._groups)
+        standstill.note_long_waits(state)
         standstill.update(state, self._heard())
         if (settlement := self.settlement()) is not None:
             settlement.commit(self._report)
@@ -161,6 +169,7 @@ class Model:
             for rank in state.ranks.values():
                 rank.loader_baselines = [[{}, *rank.loader_baselines][-1], loaders.up_to_now(rank)]
         self._periods = both = periods(state, state.current)
+        trend.mark(state)
         history.extend(state, before, self._beat_s())
         for number, rank in state.ranks.items():
             for key in rank.loaders if len(rank.loaders) > 1 else ():
@@ -185,6 +194,10 @@ class Model:
         }
 
 
+def _forget_steps(state: State) -> None:
+    state.step_times_us, state.trend, state.stretch, state.stretch_steps, state.marks = [], Trend(), [], 0, []
+
+
 def _fold_present(rank: RankState, tick: RankTick, at_us: int) -> None:
     now = tick.now
     moved = now is None or rank.now is None or now.for_us < rank.now.for_us or tick.spans
@@ -193,6 +206,9 @@ def _fold_present(rank: RankState, tick: RankTick, at_us: int) -> None:
     if moved:
         rank.standing = None
     rank.at_us, rank.now, rank.usage = at_us, now, tick.usage
+    rank.volume, rank.alive_us = tick.volume or rank.volume, at_us if now else rank.alive_us
+    if tick.death is not None:
+        rank.death, rank.died_us = tick.death, at_us - tick.death.age_us
     readings.fold_stream(rank, tick)
     rank.allocator_mb = tick.allocator_mb or rank.allocator_mb
     for sync in [*tick.entered, now.sync] if now and now.sync else tick.entered:
@@ -204,8 +220,8 @@ def _fold_present(rank: RankState, tick: RankTick, at_us: int) -> None:
     readings.fold_resources(rank, tick)
 
 
-def _take_flight(rank: RankState, flight: Flight) -> None:
-    if rank.now and rank.now.for_us >= _FLIGHT_STALL_US:  # or the stall that it shows has ended since
+def _take_flight(rank: RankState, flight: Flight, stall_us: int) -> None:
+    if rank.now and rank.now.for_us >= stall_us:  # or the stall that it shows has ended since
         rank.flight, rank.flight_called_at = flight.pending, flight.called_at
     for sync in flight.pending:
         spans.enter(rank, sync)

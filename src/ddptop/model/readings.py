@@ -68,6 +68,8 @@ def fold_resources(rank: RankState, tick: RankTick) -> None:
         total_mb += sum(
             [row.usage.memory_mb or 0 for each in rank.loaders.values() for row in each.workers if row.usage]
         )
+    if tick.allocator_mb:
+        rank.allocated_mb = _extended(rank.allocated_mb, _FILES_STEPS_US, rank.at_us, tick.allocator_mb[0][0])
     earlier, rank.last_readings = rank.last_readings, (rank.at_us, total_mb, tick.files)
     at_us, total_mb, files = earlier or (0, None, None)
     if total_mb is not None:

@@ -5,17 +5,31 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from operator import attrgetter
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from ..wire.profiles import Profile
-from ..wire.samples import Frame, Group, JobFacts, LoaderFacts, Now, OpenFiles, RankFacts, Sync, Usage, WorkerRow
+from ..wire.samples import (
+    Death,
+    Frame,
+    Group,
+    JobFacts,
+    LoaderFacts,
+    Now,
+    OpenFiles,
+    RankFacts,
+    Sync,
+    Usage,
+    Volume,
+    WorkerRow,
+)
 from . import incidents, mesh, readings, waits
 from .groups import Groups
 from .periods import Period
 from .state import RankState, Standstill, State, values_of
-from .totals import GpuState, Incident, LineCounts, LoaderState, NodeState, Seen, StreamHabits, Table
+from .totals import GpuState, Incident, LineCounts, LoaderState, NodeState, Seen, StreamHabits, Table, Trend, Waited
 
 STALE_US = 5_000_000
 
@@ -24,6 +38,24 @@ class Loader(Struct, frozen=True, gc=False):
     facts: LoaderFacts
     state: LoaderState  # but for its tally, which the periods have
     held_share: float = 0  # of the rank's waits for data, held as costs are
+
+
+class Life(Struct, frozen=True, gc=False):
+    """A rank from its first batch to its end. Each field is as in `RankTotals`."""
+
+    began_us: int
+    worked_us: int
+    alive_us: int
+    evaluation_us: int
+    evaluation_compute_us: int
+    volume: Volume | None
+    allocated_mb: list[list[tuple[int, int]]]
+    waited: Waited | None
+    death: Death | None
+    died_us: int
+
+
+_LIFE = attrgetter(*Life.__struct_fields__)
 
 
 class Rank(Struct, frozen=True, gc=False):
@@ -56,6 +88,7 @@ class Rank(Struct, frozen=True, gc=False):
     files: OpenFiles | None
     open_files: list[list[tuple[int, int]]]
     pauses: dict[int, tuple[int, int]]
+    life: Life
     profile: Profile | None
     history: str
 
@@ -91,6 +124,8 @@ class Snapshot:
     incident_count: int
     incidents_lost: int  # to damage in the recording
     step_times_us: list[int]
+    trend: Trend
+    marks: list[Table]
     overflows: int
     unmatched: int
     failures: dict[str, str]  # ddptop's own errors, by what they cost
@@ -174,6 +209,8 @@ def take_snapshot(
         incident_count=state.incidents - len(past) + len(kept),
         incidents_lost=max(0, min(state.incidents, incidents.KEPT) - len(past)),
         step_times_us=list(state.step_times_us),
+        trend=state.trend,
+        marks=state.marks,
         overflows=state.overflows,
         unmatched=state.unmatched,
         failures=dict(state.failures),
@@ -226,6 +263,7 @@ def _rank(
         files=rank.files,
         open_files=rank.open_files,
         pauses=rank.pauses,
+        life=Life(*_LIFE(rank)),
         profile=rank.profile,
         history=rank.history,
     )

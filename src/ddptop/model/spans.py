@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from operator import add
 
 from ..wire import codes
 from ..wire.codes import PAUSE_FLOOR_US
@@ -20,6 +21,7 @@ _STEPS_KEPT = 24
 _TURNS_KEPT = 64
 _BATCH_KEPT = 256
 _PAUSES_HELD = 64
+_EVALUATION_CALLS = 4
 _NOTHING, _NO_LOSSES = (0,) * 7, (0,) * 2 * causes.OWN
 _KEPT_FLAGS = codes.LAUNCH | codes.JOINED | codes.FOLDED
 _NO_SYNC = Sync(0, 0, "")
@@ -43,6 +45,8 @@ def fold(rank: RankState, span: Span, end_us: int, report: Callable[[Incident], 
         rank.last_pauses_us = [*rank.last_pauses_us[-_PAUSES_HELD:], us[codes.HOST]]
     if worked and rank.last_pauses_us:
         _count_pauses(rank)
+    if inferences or rank.inferring[0]:
+        _follow_evaluation(rank, us, inferences)
     if steps or us[codes.OPTIMIZER] > other_gpu_work:
         rank.gradient_bytes = None
     absent = -1
@@ -77,6 +81,19 @@ def fold(rank: RankState, span: Span, end_us: int, report: Callable[[Incident], 
 def _is_pause(us: Sequence[int], flags: int, inferences: int) -> bool:
     """Each call of the model brings a little host time with it, which adds up in a loop that only infers."""
     return us[codes.HOST] > PAUSE_FLOOR_US * max(1, inferences - 1) and not flags & codes.FOLDED
+
+
+def _follow_evaluation(rank: RankState, us: Sequence[int], inferences: int) -> None:
+    """A few calls that train nothing are a part of the step, as a teacher's are. A longer run of them is evaluation."""
+    if us[codes.BACKWARD] or (us[codes.FORWARD] and not inferences):
+        rank.inferring = (0, 0, 0)
+        return
+    calls, held_us, compute_us = map(add, rank.inferring, (inferences, sum(us), us[codes.FORWARD]))
+    if calls >= _EVALUATION_CALLS and inferences:
+        rank.evaluation_us += held_us
+        rank.evaluation_compute_us += compute_us
+        held_us = compute_us = 0
+    rank.inferring = calls, held_us, compute_us
 
 
 def _count_pauses(rank: RankState) -> None:

@@ -5,17 +5,20 @@ from __future__ import annotations
 from msgspec import structs
 
 from ..wire import codes
-from ..wire.samples import RankTick, Span
-from . import incidents
+from ..wire.frames import own_frame
+from ..wire.samples import Frame, RankTick, Span
+from . import activities, incidents
 from .groups import Groups
 from .state import Position, RankState, Standstill, State
-from .waits import owing_worker
+from .totals import Waited
+from .waits import chain_ends_by_rank, owing_worker
 
 _HANG_US = 5_000_000
 _HANG_STEPS = 10
 _BUSY_PCT = 10
 _RECOVERY_US = 4_000_000
 _TICK_US = 1_000_000
+_LATE_KEPT = 64
 _COMPILER = ("/torch/_inductor/async_compile.py", "/torch/_inductor/graph.py", "/torch/_inductor/scheduler.py")
 
 
@@ -48,6 +51,7 @@ def note_progress(state: State, groups: Groups, mover: RankState, tick: RankTick
 def update(state: State, heard: set[int]) -> None:
     usual_us = sorted(rank.usual_step_us for rank in state.ranks.values() if rank.usual_step_us)
     threshold_us = max(_HANG_US, _HANG_STEPS * usual_us[len(usual_us) // 2] if usual_us else 0)
+    threshold_us *= state.can.see_time
     stays_us = [rank.now.for_us for number, rank in state.ranks.items() if rank.now and number in heard]
     for_us, earlier = max(stays_us, default=0), state.standstill
     if state.ended_well:
@@ -61,6 +65,33 @@ def update(state: State, heard: set[int]) -> None:
         state.standstill = Standstill(positions, for_us, threshold_us, state.at_us)
     else:
         state.standstill = None
+
+
+def note_long_waits(state: State) -> None:
+    """A timeout ends the ranks, and with them all sign of who was late."""
+    long = [each for each in state.ranks.values() if each.waits_for and each.now and each.now.for_us > _TICK_US]
+    blames, seen = chain_ends_by_rank(state) if long else {}, {}
+    for rank in long:
+        late, earlier = blames[rank.facts.rank][:_LATE_KEPT], rank.waited
+        assert rank.waiting and rank.now
+        if late[0] not in seen:
+            seen[late[0]] = _busy_with(state.ranks[late[0]], rank.at_us - rank.now.for_us)
+        where, doing = seen[late[0]]
+        if where is None and earlier and (earlier.sync, earlier.ranks) == (rank.waiting, late):
+            where, doing = earlier.where, earlier.doing
+        rank.waited = Waited(rank.waiting, rank.at_us, rank.now.for_us, late, where, doing)
+
+
+def _busy_with(rank: RankState, since_us: int) -> tuple[Frame | None, str]:
+    worker = owing_worker(rank)
+    stack = incidents.stack_now(rank, worker.id if worker else -1) or incidents.stack_during(rank, since_us, rank.at_us)
+    if stack is not None:
+        return own_frame(stack.frames), activities.activity(stack)
+    return (
+        (rank.facts.evaluates_at[-1], activities.EVALUATING)
+        if rank.inferring[0] and rank.facts.evaluates_at
+        else (None, "")
+    )
 
 
 def _fell(state: State, position: Position) -> bool:
@@ -99,6 +130,10 @@ def _position(rank: RankState) -> Position:
         position.phase = codes.COMPILE
     position.where, stack = incidents.where_now(rank), incidents.stack_now(rank)
     position.role = stack.role if stack else ""
+    if stack is not None:
+        position.doing = activities.activity(stack) or activities.EVALUATING * bool(
+            rank.standing and rank.standing.inferring
+        )
     position.loader = now.loader if now.phase in codes.DATA_PHASES else -1
     if worker is not None:
         position.worker, position.worker_where = worker, incidents.where_now(rank, worker.id)

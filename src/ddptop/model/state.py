@@ -22,6 +22,8 @@ class RankState(RankTotals):
     reading: int = -1  # the loader whose pass it is in
     step_us: int = 0
     recent_steps_us: list[int] = []
+    inferring: tuple[int, int, int] = (0, 0, 0)  # the run that it is in: calls, time, and of that compute
+    step_items: int = 0
     last_pauses_us: list[int] = []  # that no work has followed yet
     last_readings: tuple[int, int | None, OpenFiles | None] | None = None  # the same: time, memory and files
     gradient_bytes: int | None = None  # of the last gradient sync, if no optimizer has run since
@@ -67,6 +69,7 @@ class Position(Record):
     routine: bool = False  # and that in most steps
     standing: Standing | None = None
     role: str = ""  # of its stack
+    doing: str | None = None  # one of `activities`, or empty; None without a stack
 
 
 class Standstill(Record):
@@ -89,6 +92,9 @@ class State(JobTotals):
     shortest_us: dict[tuple[int, int, int], tuple[int, ...]] = {}  # stays in folded spans, by group, seq and calls
     baselines: list[Table] = []  # earlier readings of `current`, oldest first
     baseline_us: int = 0
+    stretch: list[tuple[int, int]] = []  # some steps of the trend's next stretch: time and items
+    stretch_steps: int = 0
+    marks: list[Table] = []  # the ranks' parts and steps, at up to 9 moments spread over the run
     held: list[list[float]] = []  # costs for the whole run and for the recent past, by cause
     standstill: Standstill | None = None
     stepped_us: int = 0  # when a rank last made a step during one

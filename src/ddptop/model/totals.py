@@ -43,6 +43,7 @@ class LoaderState(Record):
     slow: list[s.SlowFetch] = []
     mount: str | None = None
     started: bool = False  # it has given a batch
+    position: int | None = None
     copied_mb: list[int] = []  # each clearly more than the one before, in the workers that have copied most
     copying_mb: list[int] = []  # the same for the present workers
     largest: s.Held | None = None
@@ -73,6 +74,25 @@ class StreamHabits(Record):
     ticks: int = 0
 
 
+class Waited(Record):
+    """A rank's latest long wait for others."""
+
+    sync: s.Sync
+    at_us: int  # when it was last seen to go on
+    for_us: int
+    ranks: list[int]
+    where: s.Frame | None = None  # the first of those was at
+    doing: str = ""
+
+
+class Trend(Record):
+    """The whole run's steps in at most 64 stretches of equal count, as the lowest rank made them."""
+
+    steps: int = 4  # in each
+    step_us: list[int] = []  # the median
+    items: list[int] = []  # in a step's batches
+
+
 class RankTotals(Record):
     facts: s.RankFacts
     node: str
@@ -100,6 +120,15 @@ class RankTotals(Record):
     open_files: list[list[tuple[int, int]]] = []  # a fine and a coarse series of time and number
     pauses: dict[int, tuple[int, int]] = {}  # that work followed, by `bucket_of` their length: how many, and their sum
     standing: s.Standing | None = None
+    began_us: int = 0  # when its first batch or forward pass did; -1 if the totals begin later
+    alive_us: int = 0  # when it was last seen to be
+    evaluation_us: int = 0  # in runs of calls of the model that train nothing
+    evaluation_compute_us: int = 0
+    volume: s.Volume | None = None
+    allocated_mb: list[list[tuple[int, int]]] = []  # on its GPU, as `memory_mb` is
+    waited: Waited | None = None
+    death: s.Death | None = None
+    died_us: int = 0
     profile: Profile | None = None
     history: str = ""  # for each recent second, the digit of the part that marked it
 
@@ -144,6 +173,7 @@ class JobTotals(Record):
     counters: Table = field(default_factory=Table)  # by rank, with the names of `tally.NAMES`; up to its last span
     traffic: Table = field(default_factory=Table)  # by group, with those of `mesh.TRAFFIC`
     step_times_us: list[int] = []
+    trend: Trend = field(default_factory=Trend)
     incidents: int = 0
     overflows: int = 0
     unmatched: int = 0  # collectives that some rank in view never reported

@@ -1,10 +1,11 @@
-"""Opens what a path holds: a recording, or torch.profiler traces."""
+"""Opens what a path holds: a recording, torch.profiler traces or flight-recorder dumps."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from ..importers import flight_dumps
 from ..recording.attempts import Members, job_attempts
 from ..recording.reader import Recording, is_recording
 from ..wire.errors import UserError
@@ -26,6 +27,8 @@ def open_paths(paths: Sequence[Path], attempt: int | None = None, progress: Prog
         return open_recording(recordings[0], attempt)
     if inside := sorted(each for path in paths if path.is_dir() for each in path.glob("*/") if is_recording(each)):
         raise UserError("that folder holds recordings. Name one:" + "".join(f"\n  {each}" for each in inside[:20]))
+    if dumps := flight_dumps.dumps_in(paths):
+        return Imported(flight_dumps.read_dumps(dumps))
     from ..importers.kineto.ticks import read_traces  # numpy takes a while to import
 
     return Imported(read_traces(paths, progress))

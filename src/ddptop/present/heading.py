@@ -9,7 +9,7 @@ from ..findings.diagnose import Diagnosis
 from ..findings.finding import Finding
 from ..model.periods import Period
 from ..model.snapshot import STALE_US, Snapshot
-from . import glyphs, units
+from . import glyphs, life, units
 from .layout import wrapped
 from .notices import blind_spots
 
@@ -24,7 +24,7 @@ def shown_period(snapshot: Snapshot) -> Period:
 def status_line(diagnosis: Diagnosis, mode: Text, width: int) -> Text:
     snapshot = diagnosis.snapshot
     period = shown_period(snapshot)
-    facts = [(3, units.extent(snapshot))] if snapshot.ranks else []
+    facts: list[tuple[float, str]] = [(3, units.extent(snapshot))] if snapshot.ranks else []
     batches = [rank.batches for rank in snapshot.ranks.values()]
     if any(batches) and None not in batches and snapshot.job.can.see_inside:
         facts.append((0, f"batch {max(filter(None, batches)):,}"))
@@ -33,6 +33,7 @@ def status_line(diagnosis: Diagnosis, mode: Text, width: int) -> Text:
     if period.wall_us:
         if step_us := units.step_us(period, min(snapshot.ranks)):
             facts.append((2, f"{1e6 / step_us:{'.2f' if step_us > 1e5 else ',.0f'}} steps/s"))
+        facts += [(2 + at / 2, text) for at, text in enumerate(life.rates(snapshot, period), -1)]
         facts += [(1, f"computing {_computing(period)}"), (4, units.clock(snapshot))]
     if not snapshot.job.can.time_phases:
         facts = [*(each for each in facts if each[0] != 4), (-1, "estimated from outside")]
@@ -75,7 +76,9 @@ def headline(diagnosis: Diagnosis, width: int, most: int = 3) -> list[Text]:
     if diagnosis.findings:
         worst = diagnosis.findings[0]
         return wrapped(worst.summary, width, badge(worst), "bold" if worst.reaches("warning") else "", most)
-    if not snapshot.ranks:
+    if not snapshot.job.can.see_time:
+        text = "No verdict: these dumps show no rank that others wait for."
+    elif not snapshot.ranks:
         text = "No rank was seen." if snapshot.ended else "Waiting for the job to import torch and begin."
     elif not snapshot.whole.wall_us and not snapshot.job.can.time_phases:
         text = "No stacks yet, so no breakdown: this is what /proc and NVML show."

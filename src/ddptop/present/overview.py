@@ -10,7 +10,7 @@ from ..findings import words
 from ..findings.diagnose import Diagnosis
 from ..model import incidents
 from ..model.snapshot import Rank
-from . import glyphs, units
+from . import glyphs, life, units
 from .groups import chain_lines, group_table, has_mesh, heat_map
 from .heading import badge, headline
 from .layout import wrapped
@@ -71,9 +71,11 @@ def overview(
         lines += gap + worker_table(rank, loader, width, most=max(1, left - 1 - len(gap)))
     # The rest comes in order of worth, as far as there is room. Each takes whole items only.
     extras = (
+        _victims(diagnosis, width),
         [[line] for line in gpu_lines(rank)],
         [group_table(snapshot, each=False)] if has_mesh(snapshot) else [],
         _more_findings(diagnosis, width),
+        _whole_run(diagnosis, width),
         [heat_map(snapshot, width)],
         [table.history(rows[top : top + min(room, _HISTORY_ROWS)], width)],
         _incidents(diagnosis, width),
@@ -96,8 +98,18 @@ def _step_times(diagnosis: Diagnosis, width: int) -> list[Text]:
     return [Text.assemble(" step time ", glyphs.sparkline(times_us, 2 * usual_us), (figures, "dim"))]
 
 
+def _whole_run(diagnosis: Diagnosis, width: int) -> list[list[Text]]:
+    plot, said = life.step_plot(diagnosis.snapshot, width), dict(life.sentences(diagnosis)).get("Wall time")
+    return [*([[plot]] if plot else []), *([wrapped(said, width, Text(" wall time "), most=2)] if said else [])]
+
+
 def _more_findings(diagnosis: Diagnosis, width: int) -> list[list[Text]]:
     return [wrapped(each.summary, width, badge(each), most=2) for each in diagnosis.findings[1:4]]
+
+
+def _victims(diagnosis: Diagnosis, width: int) -> list[list[Text]]:
+    rows = [text for each in diagnosis.findings[:1] for name, text in units.evidence(each) if name == "victims"]
+    return [wrapped(text, width, Text(" victims   ", "bold"), "dim", most=2) for text in rows]
 
 
 def _incidents(diagnosis: Diagnosis, width: int) -> list[list[Text]]:

@@ -15,9 +15,11 @@ from ..model.overhead import overhead
 from ..model.snapshot import Loader, Rank, Snapshot
 from ..model.totals import GpuState, LoaderTally
 from ..wire import codes
-from ..wire.samples import Frame, Usage, WorkerRow
+from ..wire.samples import Usage, WorkerRow
+from . import life
 from .figures import kernel_figures, slowdown_reasons
 from .notices import notices_of
+from .units import frame_json
 
 SCHEMA = 1
 Json = dict[str, Any]
@@ -31,24 +33,30 @@ def report(diagnosis: Diagnosis, notices: Sequence[str] = ()) -> Json:
     snapshot = diagnosis.snapshot
     return {
         "schema": SCHEMA,
-        "job": {
-            "id": snapshot.job.id,
-            "source": snapshot.job.source,
-            "state": diagnosis.state,
-            "world_size": snapshot.world_size,
-            "exit_code": shell_code(snapshot.exit_code),
-            "attempt": snapshot.attempt,
-            "command": snapshot.job.command,
-            "started_at": _seconds(snapshot.first_us or None),
-            "updated_at": _seconds(snapshot.at_us or None),
-            "overhead": None if (share := overhead(snapshot)) is None else round(share, 5),
-            "replay_error": None if (error := snapshot.whole.replay_error) is None else round(error, 4),
-        },
+        "job": job(diagnosis),
         "ranks": [_rank(snapshot, rank) for rank in snapshot.ranks.values()],
         "groups": [_group(use) for use in snapshot.uses.values()],
         "findings": [finding(each) for each in diagnosis.findings],
         "incidents": [_incidents(group) for group in incidents.grouped(snapshot.incidents)],
         "notices": notices_of(snapshot, notices),
+    }
+
+
+def job(diagnosis: Diagnosis) -> Json:
+    snapshot = diagnosis.snapshot
+    return {
+        "id": snapshot.job.id,
+        "source": snapshot.job.source,
+        "state": diagnosis.state,
+        "world_size": snapshot.world_size,
+        "exit_code": shell_code(snapshot.exit_code),
+        "attempt": snapshot.attempt,
+        "command": snapshot.job.command,
+        "started_at": _seconds(snapshot.first_us or None),
+        "updated_at": _seconds(snapshot.at_us or None),
+        "overhead": None if (share := overhead(snapshot)) is None else round(share, 5),
+        "replay_error": None if (error := snapshot.whole.replay_error) is None else round(error, 4),
+        **life.as_json(diagnosis),
     }
 
 
@@ -66,7 +74,7 @@ def finding(each: Finding) -> Json:
         "workers": each.workers,
         "cost": None if each.cost is None else round(each.cost, 4),
         "recent_cost": None if each.recent_cost is None else round(each.recent_cost, 4),
-        "where": _frame(each.where),
+        "where": frame_json(each.where),
         "summary": each.summary,
         "fix": each.fix,
         "evidence": each.evidence,
@@ -112,7 +120,7 @@ def _loader(loader: Loader, tally: LoaderTally | None) -> Json:
     fetches = sum(tally.fetches.values()) if tally else 0
     return {
         "id": loader.facts.id,
-        "where": _frame(loader.facts.where),
+        "where": frame_json(loader.facts.where),
         "dataset": loader.facts.dataset or None,
         "num_workers": loader.facts.num_workers,
         "wait_s": _seconds(tally.wait_us if tally else None),
@@ -164,7 +172,7 @@ def _gpu(gpu: GpuState, allocator_mb: tuple[int, int] | None) -> Json:
 def _incidents(group: incidents.IncidentGroup) -> Json:
     return {
         "kind": group.kind,
-        "where": _frame(group.where),
+        "where": frame_json(group.where),
         "count": len(group.members),
         "seconds": _seconds(group.total_us),
         "stalls": [
@@ -177,24 +185,13 @@ def _incidents(group: incidents.IncidentGroup) -> Json:
                 "stacks": [
                     {
                         "worker": stack.worker if stack.worker >= 0 else None,
-                        "frames": [_frame(frame) for frame in stack.frames],
+                        "frames": [frame_json(frame) for frame in stack.frames],
                     }
                     for stack in each.stacks
                 ],
             }
             for each in group.members
         ],
-    }
-
-
-def _frame(frame: Frame | None) -> Json | None:
-    if frame is None:
-        return None
-    return {
-        "file": frame.file,
-        "line": frame.line,
-        "function": frame.function,
-        "source": frame.source or None,
     }
 
 

@@ -10,7 +10,7 @@ from ..findings.diagnose import Diagnosis
 from ..findings.finding import Finding
 from ..model import incidents
 from ..model.snapshot import Snapshot
-from . import units
+from . import life, units
 from .chains import chains
 from .groups import group_table, has_mesh
 from .notices import blind_spots, notices_of
@@ -22,14 +22,21 @@ _WIDTH = 100
 def summary(diagnosis: Diagnosis, notices: Sequence[str] = (), brief: bool = False) -> str:
     snapshot = diagnosis.snapshot
     lines = [_title(diagnosis)]
+    failures = [each for each in diagnosis.findings[:1] if each.code == "crash" and each.reaches("warning")]
+    for finding in failures:
+        lines += ["", *_finding(finding, brief)]
     if snapshot.whole.wall_us:
         lines += ["", *_table(diagnosis)]
+    if said_of_life := life.sentences(diagnosis):
+        lines += ["", *(line for label, text in said_of_life for line in _wrap(text, f"  {label + ':':<12}"))]
+    if not brief and (plot := life.step_plot(snapshot, _WIDTH)):
+        lines.append(f"  {'Step time:':<12}{plot.plain.removeprefix(' whole run ')}")
     if snapshot.whole.wall_us and has_mesh(snapshot):
         table = [f" {line.plain}" for line in group_table(snapshot, each=False)]
         lines += ["", *table, *(f"  Waits: {each}" for each in chains(diagnosis)[:4])]
-    for finding in diagnosis.findings:
+    for finding in diagnosis.findings[len(failures) :]:
         lines += ["", *_finding(finding, brief)]
-    if snapshot.whole.wall_us and not diagnosis.findings:
+    if (snapshot.whole.wall_us or not snapshot.job.can.see_time) and not diagnosis.findings:
         lines += ["", f"No verdict: {blind[0]}" if (blind := blind_spots(snapshot)) else "No findings."]
     if groups := incidents.grouped(snapshot.incidents):
         lines += [
@@ -110,7 +117,7 @@ def _finding(finding: Finding, brief: bool) -> Iterator[str]:
         if where.source:
             yield f"         {where.source}"
     yield from _wrap(finding.fix, "  Fix:   ")
-    for name, value in () if brief else units.evidence(finding):
+    for name, value in (each for each in units.evidence(finding) if not brief or each[0] == "victims"):
         yield from _wrap(value, f"    {name}: ")
 
 

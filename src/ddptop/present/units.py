@@ -9,9 +9,10 @@ from ..findings import words
 from ..findings.finding import Finding
 from ..model.periods import Period
 from ..model.snapshot import Snapshot
+from ..wire.samples import Frame
 
 UNKNOWN = "-"
-_RANK_LISTS = ("waiting_ranks", "present", "missing")  # a bare 0 would read as a count
+_RANK_LISTS = ("waiting_ranks", "present", "missing", "ranks")  # a bare 0 would read as a count
 
 
 def number(value: float | None, unit: str = "") -> str:
@@ -41,6 +42,22 @@ def significant(value: float) -> str:
     if value >= 99.95:
         return f"{value:,.0f}"
     return f"{value:.1f}" if value >= 9.995 else f"{value:.2f}" if value >= 0.01 else f"{value:.4f}"
+
+
+def frame_json(frame: Frame | None) -> dict[str, object] | None:
+    if frame is None:
+        return None
+    return {
+        "file": frame.file,
+        "line": frame.line,
+        "function": frame.function,
+        "source": frame.source or None,
+    }
+
+
+def abbreviated(value: float) -> str:
+    scale, suffix = next((each for each in ((1e6, "M"), (1e3, "k")) if value >= 10 * each[0]), (1, ""))
+    return f"{significant(value / scale)}{suffix}"
 
 
 def fine_time(us: float) -> str:
@@ -123,7 +140,9 @@ def _plain(value: object, name: str) -> str:
     if name in _RANK_LISTS and isinstance(value, list):
         return words.ranks(value)
     if isinstance(value, dict):
-        return "; ".join(f"{key} {_plain(item, key)}" for key, item in value.items() if item not in (None, []))
+        return "; ".join(
+            f"{key} {_plain(item, key)}".removeprefix("ranks ") for key, item in value.items() if item not in (None, [])
+        )
     if isinstance(value, list) and all(isinstance(item, int) for item in value):
         return words.numbers(value) if value == sorted(value) else ", ".join(map(str, value))
     if isinstance(value, list):

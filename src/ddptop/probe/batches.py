@@ -20,6 +20,7 @@ _BUDGET_BYTES = 1 << 20  # for one batch, of which each leaf may take a quarter 
 _LEAST_BYTES = 256
 _MAX_LEAVES = 2048
 _SIZED_PARTS = 8
+_IDS = (torch.int64, torch.int32)
 
 
 def elements(batch: Any, depth: int = 3) -> int:
@@ -33,6 +34,28 @@ def elements(batch: Any, depth: int = 3) -> int:
     for part in islice(parts or (), _SIZED_PARTS if depth > 1 else 2):
         size += part.numel() if type(part) is torch.Tensor else elements(part, depth - 1)
     return size
+
+
+def volume(batch: Any) -> tuple[int, int]:
+    """Its samples, and its tokens if it is one of token ids. 0 for what it does not show."""
+    for _ in range(4):
+        if type(batch) is torch.Tensor:
+            shape = batch.shape
+            is_ids = len(shape) == 2 and shape[1] > 1 and batch.dtype in _IDS
+            return shape[0] if shape else 0, shape[0] * shape[1] * is_ids
+        kind = type(batch)
+        if (parts := batch if kind is list or kind is tuple else _parts(batch)) is None:
+            break
+        ids = (
+            None if parts is batch or not issubclass(kind, (dict, UserDict)) else dict.get(_as_dict(batch), "input_ids")
+        )
+        batch = max(islice(parts, _SIZED_PARTS), key=_rank_among_parts, default=None) if ids is None else ids
+    return 0, 0
+
+
+def _rank_among_parts(part: Any) -> int:
+    """The input comes before the labels, which may be first."""
+    return 1 + (part.ndim > 1) if type(part) is torch.Tensor else 2 * (elements(part) > 0)
 
 
 def count_leaves(batch: Any) -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import gc
 import sys
 import traceback
@@ -16,11 +17,11 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from ..wire.codes import BACKWARD, BLOCKED, COMPILE, COMPUTE_PHASES, FORWARD, GC, HOST, OPTIMIZER
 from . import devices, gradients, groups, private, switches
-from .batches import elements
+from .batches import elements, volume
 from .ddp import Marker
 from .guard import Guard, guarded, wrap
 from .imports import after_import
-from .loop import begin_run, count_backward, loop
+from .loop import begin_run, count_backward, loop, take_batch
 from .modules import wrap_modules
 from .rank import rank
 from .responder import calling_line
@@ -74,7 +75,8 @@ def install() -> None:
     register_optimizer_step_post_hook(guarded(optimizer, _leave_optimizer))
     made = private.Target("torch.optim", "Optimizer.__init__")
     wrap(optimizer, made, lambda args, kwargs: rank.note("has_optimizer", True))
-    gc.callbacks.append(guarded("timing garbage collection", _on_gc))
+    gc.callbacks.append(guarded(collecting := Guard("timing garbage collection"), _on_gc))
+    atexit.register(setattr, collecting, "on", False)  # the interpreter's last collections are no pause
     after_import(private.DYNAMO_CALLBACKS, guarded("timing compilation", _hook_compiler))
     after_import(private.DYNAMO_FRAMES, guarded("timing compiled functions", _hook_compiled_functions))
 
@@ -130,14 +132,21 @@ def _enter_forward(model: int, module: Any, args: Args, kwargs: object) -> Token
         rank.between_steps()
     if private.cuda_is_up() and module is not None:
         devices.observe_model(module)
-    rank.resume(FORWARD)
     inferring = not is_grad_enabled() or (module is not None and not module.training)
+    if loop.inferring and not inferring:
+        rank.end_span(FORWARD)  # so that evaluation can be told from the step that follows it
+    else:
+        rank.resume(FORWARD)
     if inferring is not loop.inferring:
         begin_run(inferring)
         if not rank.has_loader and not inferring:
             with private.unobserved():
                 rank.items += elements((args, kwargs), depth=4)
+                loop.volume = volume((args, kwargs))
     if inferring:
+        if not (rank.has_loader or rank.backwards) and model == _state.first_model:
+            with private.unobserved():
+                take_batch(volume((args, kwargs)))
         rank.inferences += 1
         loop.batches_before = rank.batches
     else:

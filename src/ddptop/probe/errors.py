@@ -8,7 +8,7 @@ from typing import Any
 
 from .responder import without_collections
 
-_MESSAGE_CHARS = 2000
+_MESSAGE_CHARS = 8000  # a worker's has its traceback
 _FRAMES = 48
 
 

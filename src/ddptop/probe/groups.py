@@ -89,7 +89,7 @@ largest_reduction = [0]  # in bytes, of the job's own
 
 def install() -> None:
     rank.resets += [_groups.clear, _generations.clear]
-    rank.requests["flight"] = _unfinished
+    rank.requests.update(flight=_unfinished, dump=_write_dump)
 
 
 def known(group: Any) -> Group:
@@ -107,6 +107,16 @@ def count_untimed(steps: int) -> None:
         before, group.untimed = group.untimed, group.seq(process_group) - group.timed
         if before is not None and not group.has_ddp and group.untimed - before >= max(3, steps // 2):
             group.note_untimed()
+
+
+def _write_dump(request: dict[str, Any]) -> None:
+    with stream_watch.position(), devices.on_own_device():
+        nccl = any("nccl" in group.backend for group in _groups.copy().values())
+        dump = None if Capture.depth else private.flight_dump(nccl)
+    with ignoring(OSError):
+        if dump is not None:
+            with open(request["path"], "wb") as file:
+                file.write(dump)
 
 
 def _unfinished(request: object) -> list[_Unfinished] | None:

@@ -16,6 +16,7 @@ RAISED = object()  # the result that `after` gets when the wrapped call raised
 
 problems: list[str] = []
 listeners: list[Callable[[], None]] = []  # hear of each new problem
+witnesses: list[Callable[[BaseException], None]] = []  # hear of each error of the job's that passes a hook
 recoveries: list[Callable[[], None]] = []  # undo what a hook that failed may have left half done
 
 
@@ -34,6 +35,11 @@ def _call_all(functions: list[Callable[[], None]]) -> None:
     for function in functions:
         with ignoring(Exception):  # it may rest on the very thing that failed
             function()
+
+
+def witness(error: BaseException) -> None:
+    for each in witnesses if isinstance(error, Exception) and not isinstance(error, StopIteration) else ():
+        each(error)
 
 
 def raise_if_theirs(error: BaseException) -> None:
@@ -101,22 +107,25 @@ def wrap(
     is_compiling = private.is_dynamo_compiling
 
     def ddptop_hook(*args: Any, **kwargs: Any) -> Any:
-        if is_compiling() or not guard.on:
+        if is_compiling():
             return original(*args, **kwargs)
-        token = None
+        token, result = None, RAISED
         try:
-            token = before(args, kwargs)
+            token = before(args, kwargs) if guard.on else None
         except Exception as error:  # noqa: BLE001
             guard.fail(error)
-        if token is None or after is None:
-            return original(*args, **kwargs)
-        result = RAISED
         try:
             result = original(*args, **kwargs)
             return result
+        except BaseException as error:
+            # The job's tracebacks are to read as they would without this frame.
+            error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
+            witness(error)
+            raise
         finally:
             try:
-                after(token, result)
+                if token is not None and after is not None:
+                    after(token, result)
             except Exception as error:  # noqa: BLE001
                 guard.fail(error)
 

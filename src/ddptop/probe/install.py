@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import os
 import sys
+import time
 from collections.abc import Iterable, Iterator
 from types import CodeType, FunctionType
 
 import torch
 
+from ..wire.runtime import INJECTED_VARIABLE
 from . import (
     collectives,
     compute,
     ddp,
     devices,
+    ending,
     functional,
     gradients,
     groups,
@@ -22,6 +25,7 @@ from . import (
     loop,
     private,
     responder,
+    saving,
     switches,
     window,
     worker,
@@ -35,6 +39,7 @@ def install() -> None:
     if getattr(torch, _MARK, False):
         return
     setattr(torch, _MARK, True)
+    rank.loaded_ns = None if INJECTED_VARIABLE in os.environ else time.monotonic_ns()
     guard.listeners.append(rank.publish)
     guard.recoveries.append(rank.recover)
     os.register_at_fork(after_in_child=guard.guarded("following forks", rank.after_fork))
@@ -42,7 +47,7 @@ def install() -> None:
     if guard.problems:
         rank.open()  # to report that, as hooks that torch.compile can see would slow the job
         return
-    parts = [responder, compute, loop, switches, devices, loaders, worker, window]
+    parts = [responder, compute, loop, switches, ending, saving, devices, loaders, worker, window]
     if torch.distributed.is_available():
         parts += [groups, collectives, functional, ddp, gradients]
     for part in parts:

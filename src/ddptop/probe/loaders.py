@@ -16,10 +16,10 @@ from ..wire import ring
 from ..wire.codes import COMPUTE_PHASES, DATA, EPOCH_START, HOST
 from ..wire.debug import dropped
 from . import private, window
-from .batches import count_leaves, elements, fingerprint
+from .batches import count_leaves, elements, fingerprint, volume
 from .guard import RAISED, guarded, note, wrap
 from .imports import after_import
-from .loop import loop
+from .loop import loop, take_batch
 from .private import Target
 from .rank import rank
 from .responder import frames_of
@@ -61,6 +61,8 @@ class _Entry:
         self.has_workers = facts["num_workers"] != 0
         self.current: dict[str, Any] | None = None  # the pass being fingerprinted
         self.backwards_before = 0
+        self.batch_size: int = facts.get("batch_size") or 0
+        self.batched_first = not self.batch_size
         self.pids: list[int] = []  # of its workers
         self.hashes_wanted = min(max(4, 2 * (facts["num_workers"] or 0)), 32)
 
@@ -131,7 +133,9 @@ def _entry_of(iterator: Any) -> _Entry:
             key, facts, origin.stack = _OTHERS, {"dataset": "other loaders", "num_workers": None}, []
             entry = same[-1] if same else next((entry for entry in _entries if entry.key is _OTHERS), None)
         if entry is None:
-            entry = _Entry(len(_entries), key, {**facts, "stack": origin.stack})
+            entry = _Entry(
+                len(_entries), key, {**facts, "stack": origin.stack, "length": private.pass_length(iterator)}
+            )
             _entries.append(entry)
             rank.facts["loaders"].append(entry.facts)
             rank.publish()
@@ -182,6 +186,8 @@ def _enter_next(args: Args, kwargs: object) -> tuple[int, _Entry, int] | None:
         if not rank.has_loader:
             rank.has_loader, rank.batches = True, 0  # calls of the model stood in for batches until now
             loop.batches_before = 0
+            if not rank.backwards:
+                rank.count_afresh()
         _announce(entry, iterator, position, relayed=False)
         rank.leave_out()
     if entry.has_workers:
@@ -229,7 +235,10 @@ def _leave_next(token: tuple[int, _Entry, int], batch: object) -> None:
     if phase != _RELAYED:
         rank.batches += 1
         with private.unobserved():
-            rank.items = elements(batch)
+            rank.items, (samples, tokens) = elements(batch), volume(batch)
+        # The last batch may be short. Where no batch has had the loader's size, its first axis is something else.
+        entry.batched_first |= samples == entry.batch_size
+        take_batch((samples if entry.batched_first else entry.batch_size, tokens))
         rank.end_span(phase)
     if (current := entry.current) is not None:
         with private.unobserved():
@@ -280,9 +289,12 @@ def _post_queues() -> None:
         except (OSError, IndexError):  # it is shutting down or starting up
             dropped()
             continue
-        if workers:
-            entry.pids = [row[1] for row in workers]
-            loaders[entry.id] = {"workers": workers, "next": private.owing_worker(state)}
+        entry.pids = [row[1] for row in workers] or entry.pids
+        loaders[entry.id] = {
+            "workers": workers,
+            "next": private.owing_worker(state),
+            "position": private.position(state),
+        }
     queues = {"loaders": loaders, "allocator_mb": getattr(rank.clock, "allocator_mb", [])}
     if rank.ring is not None and not rank.ring.post(ring.QUEUES, queues):
         note("new workers are not listed, as there are too many")

@@ -27,6 +27,8 @@ class _Loop:
         self.forwards = 0  # that train, since the last backward
         self.batches_before = 0  # at the last backward, or the last call that trains nothing
         self.gaps: dict[tuple[int, int], list[int]] = {}  # by batches and forwards: how often, and the latest step
+        self.volume = (0, 0)  # the samples and tokens of the latest batch, until it has been trained on
+        self.saved_ns = 0  # since the last call of the model; a final save is never counted
         self.unused: tuple[int, dict[str, Any]] = (-1, {})  # at which backward
 
 
@@ -41,6 +43,9 @@ def install() -> None:
 def begin_run(inferring: bool) -> None:
     """The model is called in the other way, or for the first time since a backward. Now and then, note from where."""
     loop.inferring = inferring
+    if loop.saved_ns:
+        rank.count_saving(loop.saved_ns)
+        loop.saved_ns = 0
     count = loop.runs[inferring] = loop.runs[inferring] + 1
     if count <= _FIRST_LOOKS or not count & (count - 1):
         name = "inference_sites" if inferring else "training_sites"
@@ -50,7 +55,18 @@ def begin_run(inferring: bool) -> None:
             rank.note(name, [*sites[1 - _SITES_KEPT :], stack])
 
 
+def take_batch(volume: tuple[int, int]) -> None:
+    """Until the first backward every batch counts, as the job may be one that only infers."""
+    loop.volume = volume
+    if not rank.backwards:
+        rank.count(*volume)
+
+
 def count_backward() -> None:
+    if rank.backwards == 1:
+        rank.count_afresh()
+    rank.count(*loop.volume)
+    loop.volume = (0, 0)
     gap = (rank.has_loader and rank.batches - loop.batches_before, loop.forwards)
     loop.inferring, loop.forwards, loop.batches_before = None, 0, rank.batches
     if (seen := loop.gaps.get(gap)) is not None:
@@ -80,6 +96,7 @@ def _standing(request: object) -> dict[str, Any]:
         "skipped": sum(count for _, count in skips),
         "skipped_steps": sorted(step for step, _ in skips)[-_STEPS_TOLD:],
         "owes_backward": open_rounds > 0 and rank.phase != BACKWARD,
+        "inferred": bool(loop.inferring),
         "inferring": bool(loop.inferring) and any(name.endswith("_call_impl") for _, _, name in stack),
         **(loop.unused[1] if loop.unused[0] == rank.backwards else {}),
     }

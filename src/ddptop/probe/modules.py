@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from . import private
-from .guard import RAISED, Guard, wrap
+from .guard import RAISED, Guard, witness, wrap
 from .patching import at_last_line_of, put_in_place
 from .rank import rank
 
@@ -39,6 +39,9 @@ def wrap_modules(
                 try:
                     result = (self._compiled_call_impl or self._call_impl)(*args, **kwargs)
                     return result
+                except Exception as error:
+                    witness(error)
+                    raise
                 finally:
                     try:
                         after(token, result)

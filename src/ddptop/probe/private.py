@@ -66,6 +66,8 @@ FETCHER_INIT = Target(f"{_LOADER_PARTS}.fetch", "_BaseDatasetFetcher.__init__")
 MAP_FETCH = Target(f"{_LOADER_PARTS}.fetch", "_MapDatasetFetcher.fetch")
 ITERABLE_FETCH = Target(f"{_LOADER_PARTS}.fetch", "_IterableDatasetFetcher.fetch")
 WORKER_CHECK = Target(f"{_LOADER_PARTS}.signal_handling", "_error_if_any_worker_fails")
+SPAWN_JOIN = Target("torch.multiprocessing", "ProcessContext.join")
+ELASTIC_POLL = Target("torch.distributed.elastic.multiprocessing.api", "SubprocessContext._poll")
 PROFILER_STARTS = (Target(_PROFILER, "_prepare_profiler"), Target(_PROFILER, "_enable_profiler"))
 PROFILER_STOP = Target(_PROFILER, "_disable_profiler")
 
@@ -258,6 +260,37 @@ def _unfinished(record: dict[str, Any], nccl: bool) -> list[dict[str, Any]]:
         if not entry["retired"] and entry.get("state") != "completed"
         if entry["collective_seq_id"] > done.get(str(entry.get("pg_id")), -1)
     ]
+
+
+def flight_dump(nccl: bool) -> bytes | None:
+    """All of a recorder, as torch itself writes it at a timeout."""
+    dump = getattr(torch._C._distributed_c10d, "_dump_nccl_trace" if nccl else "_dump_fr_trace", None)
+    return bytes(dump()) if dump else None
+
+
+def spawned(context: Any) -> list[tuple[int, int | None]]:
+    """The pid and exit code of each process of an mp.spawn, without reaping any."""
+    return [(each._popen.pid, each._popen.returncode) for each in context.processes if each._popen is not None]
+
+
+def launched(context: Any) -> list[tuple[int, int | None]]:
+    """The same for torchrun's."""
+    return [(each.proc.pid, each.proc.returncode) for each in context.subprocess_handlers.values()]
+
+
+def pass_length(iterator: Any) -> int | None:
+    """Only torch's own samplers are asked. Theirs is the length of the dataset, which they ask for anyway."""
+    sampler = iterator._index_sampler
+    kinds = {type(each) for each in (sampler, getattr(sampler, "sampler", sampler))}
+    known = all(each.__module__.startswith("torch.utils.data.") and hasattr(each, "__len__") for each in kinds)
+    with ignoring(TypeError):  # the dataset has none
+        return len(sampler) if known else None
+    return None
+
+
+def position(state: dict[str, Any]) -> int:
+    """The batches that an iterator has given, from its `__dict__`."""
+    return int(state.get("_num_yielded", 0))
 
 
 def describe_iterator(iterator: Any) -> dict[str, Any]:

@@ -24,6 +24,8 @@ class Rank(Timer):
 
     def __init__(self) -> None:
         self.requests: dict[str, Callable[[dict[str, Any]], object]] = {}
+        self.openings: list[Callable[[], None]] = []  # called as a process becomes a rank
+        self.loaded_ns: int | None = None  # when torch had been imported; None if the probe came later
         self.resets: list[Callable[[], None]] = []
         self.reset(threading.main_thread().ident)
 
@@ -71,13 +73,17 @@ class Rank(Timer):
         )
         self.publish()
         responder.start(self.ring, self.requests, lambda: self.thread)
+        for opening in self.openings:
+            opening()
         return True
 
     def start(self) -> bool:
         """Begin the breakdown, at the first batch or forward."""
         if not self.open():
             return False
-        self.start_timer()
+        waited_ns = self.start_timer()
+        if self.loaded_ns is not None:
+            self.facts["began"] = {"loaded_ns": self.loaded_ns, "waited_ns": waited_ns, "at_ns": self.through_ns}
         self.note_membership()
         return True
 

@@ -7,7 +7,7 @@ from time import monotonic_ns
 from typing import Protocol
 
 from ..wire import ring
-from ..wire.codes import HOST, PAUSE_FLOOR_US, PHASES
+from ..wire.codes import BLOCKED, HOST, PAUSE_FLOOR_US, PHASES
 from ..wire.ring import (
     GROUP,
     LAST_STAMP,
@@ -67,10 +67,23 @@ class Timer:
         self.switch(HOST)
         self._slot[ring.STAMP] = self._slot[LAST_STAMP] = 1
 
-    def start_timer(self) -> None:
+    def start_timer(self) -> int:
+        """Returns the time in collectives until now."""
+        waited_ns: int = self._totals_ns[BLOCKED]
         self._slot[ring.BEGAN_NS] = self.through_ns = monotonic_ns()
         self._totals_ns = self._slot[TOTALS_NS:NUMBER]
         self.started = True
+        return waited_ns
+
+    def count(self, samples: int, tokens: int) -> None:
+        self._slot[ring.SAMPLES] += samples
+        self._slot[ring.TOKENS] += tokens
+
+    def count_afresh(self) -> None:
+        self._slot[ring.SAMPLES] = self._slot[ring.TOKENS] = 0
+
+    def count_saving(self, for_ns: int) -> None:
+        self._slot[ring.SAVED_NS] += for_ns
 
     def switch(self, phase: int) -> None:
         if self.clock is not None:

@@ -20,6 +20,7 @@ from ..wire.debug import Contained, ignoring
 from ..wire.errors import UserError
 from ..wire.samples import Tick
 from .backlog import Backlog
+from .earlier import Earlier
 from .mailbox import Mailbox
 
 SUMMARY_EVERY_US = 30_000_000
@@ -58,14 +59,16 @@ class Recorder:
 
 class Memory:
     def __init__(self, job: Job) -> None:
-        model, summarized = Model(), 0
+        model, summarized, earlier = Model(), 0, Earlier()
         with ignoring(FutureTimeout, UserError, OSError):  # a stalled disk costs the past alone
             model, summarized = in_thread(lambda: _resume(job)).result(timeout=3)
+            earlier = in_thread(lambda: Earlier.of_recording(job, model)).result(timeout=3)
         writer = Writer(Path(job.recording), job.node, job.max_bytes) if job.recording else None
         self._recorder = Recorder(writer, model, summarized)
         self._job = job
         self._backlog = Backlog(model.state)
         self._mailbox = Mailbox(Path(job.recording)) if job.recording else None
+        self._earlier = earlier
         self.stacks_wanted = False
         self.attempt = max(job.attempt, model.state.attempt)
         self.hung = False
@@ -77,6 +80,8 @@ class Memory:
         return (writer.problem or "") if writer else "This job is not being recorded: no folder could be made for it."
 
     def take(self, tick: Tick) -> None:
+        with Contained(self._recorder.model.state.failures, "adding up earlier attempts"):
+            self._earlier.tell(tick, self._recorder.model)
         with Contained(self._recorder.model.state.failures, "keeping ticks for other nodes"):
             self._backlog.add(tick, self._recorder.model.state)
         self._recorder.take(tick)

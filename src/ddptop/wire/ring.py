@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 
 from .codes import PHASES
 
-MAGIC = b"ddptopR5"
+MAGIC = b"ddptopR6"
 _BOOKMARK_AT = 64
 _SLOT_AT = 704
 _BOARDS_AT = 1024
@@ -51,10 +51,10 @@ _PASS = struct.Struct("=qq")
 
 # A rank changes its slot ten times a step, so it sets the stamps once and then stores single fields, in an
 # order that at worst leaves the phase just ended out of one reading.
-STAMP, SINCE_NS, PHASE, BEGAN_NS = range(4)
+STAMP, SINCE_NS, PHASE, BEGAN_NS, SAMPLES, TOKENS, SAVED_NS = range(7)
 # A record is a copy of the slot from here to NUMBER. The first six are set as a span ends.
-STEPS, BATCHES, FLAGS, SYNCED, ITEMS, INFERENCES = range(4, 10)
-GROUP, SEQ, OP, NBYTES, MESSAGE, LOADER, WORKER_ID, TOTALS_NS = range(10, 18)
+STEPS, BATCHES, FLAGS, SYNCED, ITEMS, INFERENCES = range(7, 13)
+GROUP, SEQ, OP, NBYTES, MESSAGE, LOADER, WORKER_ID, TOTALS_NS = range(13, 21)
 NUMBER = TOTALS_NS + PHASES
 LAST_STAMP = NUMBER + 1
 

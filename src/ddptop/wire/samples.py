@@ -119,6 +119,7 @@ class LoaderTick:
     delay_us: int = 0  # and runnable, but waiting for a core
     slow: list[SlowFetch] = field(default_factory=list)
     mount: str | None = None  # where the files that the workers have open lie
+    position: int | None = None  # batches given in the pass that is under way
     copied_mb: int | None = None  # of the rank's memory, by all workers, as they touched it
     largest: Held | None = None  # the longest Python list or dict
     generator: Held | None = None  # a random generator that gives all workers the same numbers
@@ -137,6 +138,35 @@ class StreamView:
 
 
 @dataclass
+class Raised:
+    type: str
+    message: str = ""  # with secrets masked
+    frames: list[Frame] = field(default_factory=list)  # its traceback, innermost first
+    worker: int = -1  # the DataLoader worker in which it began
+
+
+@dataclass
+class Death:
+    """How a rank ended, as far as is known yet."""
+
+    exit_code: int | None = None  # negative for a signal
+    error: Raised | None = None
+    fatal: bool = False  # the error ended it; otherwise it is only the last thing that happened
+    phase: int = 0
+    frames: list[Frame] = field(default_factory=list)  # its last stack, if no error has one
+    oom_killed: bool = False  # the kernel counted such a kill at that time
+    age_us: int = 0  # how long before the tick
+
+
+class Volume(NamedTuple):
+    """What a rank has been through in all."""
+
+    samples: int = 0
+    tokens: int = 0
+    saved_us: int = 0  # in writing checkpoints, between steps
+
+
+@dataclass
 class RankTick:
     rank: int
     steps: int = 0  # totals after the last span
@@ -149,6 +179,8 @@ class RankTick:
     stream: StreamView | None = None
     entered: list[Sync] = field(default_factory=list)  # the latest collectives of groups whose spans are held back
     files: OpenFiles | None = None
+    volume: Volume | None = None
+    death: Death | None = None
 
 
 @dataclass
@@ -174,6 +206,7 @@ class LoaderFacts:
     passes: list[Pass] = field(default_factory=list)
     epochs: int = 0  # iterations begun
     last_length: int | None = None  # batches in the latest iteration that ran out
+    length: int | None = None  # of a pass, where torch's own sampler tells it
     relayed: bool = False  # another thread than the training one iterates over it
     leaves: int = 0  # the tensors and other values in its first batch
     maker: str = ""  # the framework that made it, if the user did not
@@ -223,6 +256,21 @@ class Rendezvous:
 
 
 @dataclass
+class StartUp:
+    """A rank's time from the launch to its first batch or forward pass."""
+
+    launcher_us: int = 0  # before its process began
+    imports_us: int = 0
+    waiting_us: int = 0  # in the rendezvous, and in collectives
+    code_us: int = 0
+    lines: list[tuple[Frame, int]] = field(default_factory=list)  # of that, by samples
+
+    @property
+    def total_us(self) -> int:
+        return self.launcher_us + self.imports_us + self.waiting_us + self.code_us
+
+
+@dataclass
 class RankFacts:
     """What seldom changes about a rank. Sent on change, and repeated now and then."""
 
@@ -251,6 +299,7 @@ class RankFacts:
     switches: list[Switch] = field(default_factory=list)
     unsynced: Unsynced | None = None
     rendezvous: Rendezvous | None = None
+    start_up: StartUp | None = None
 
     @property
     def timed(self) -> bool:
@@ -291,13 +340,6 @@ class Lines:
 
 
 @dataclass
-class Raised:
-    type: str
-    message: str = ""  # with secrets masked
-    frames: list[Frame] = field(default_factory=list)  # its traceback, innermost first
-
-
-@dataclass
 class Standing:
     """How a stalled rank came to be where it is."""
 
@@ -308,7 +350,8 @@ class Standing:
     skipped: int = 0  # backward passes that usually follow so many batches or calls of the model, and did not
     skipped_steps: list[int] = field(default_factory=list)  # the latest of them
     owes_backward: bool = False  # for the batch that it has now
-    inferring: bool = False  # it is inside a call of the model that trains nothing
+    inferred: bool = False  # its latest call of the model trains nothing
+    inferring: bool = False  # and its host is still inside that
     unused: list[str] = field(default_factory=list)  # the first parameters that its last backward did not reach
     unused_count: int = 0
     unused_at: Frame | None = None  # the line that uses the first of them, or the condition around that
@@ -372,12 +415,30 @@ class HostReading(NamedTuple):
     shm_total_mb: int | None = None
 
 
+class WallTime(NamedTuple):
+    """Of one or more attempts. The first five add up to all of it."""
+
+    start_up_us: int = 0
+    training_us: int = 0
+    hung_us: int = 0
+    tear_down_us: int = 0
+    between_attempts_us: int = 0
+    useful_us: int = 0  # of the training: computing its steps, in the mean over the ranks
+    evaluation_us: int = 0
+    checkpoints_us: int = 0
+
+    @property
+    def total_us(self) -> int:
+        return sum(self[:5])
+
+
 @dataclass
 class JobFacts:
     id: str
     host: str = ""
-    source: str = "probe"  # or "outside", or "trace"
+    source: str = "probe"  # or "outside", "trace" or "dumps"
     command: list[str] = field(default_factory=list)  # with secrets masked
+    earlier: WallTime | None = None  # up to this attempt's launch
 
     @property
     def can(self) -> Abilities:

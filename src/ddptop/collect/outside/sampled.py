@@ -15,10 +15,11 @@ from typing import NamedTuple
 
 from ...wire import codes
 from ...wire.debug import ignoring
+from ...wire.frames import op_of
 from ...wire.samples import LoaderFacts, Now, RankTick, Span, Stack, Sync
 from .. import procfs, pyspy
 from ..background import in_thread
-from ..frames import RawFrame, Sources, bare, is_fetching, op_of, phase_of
+from ..frames import RawFrame, Sources, bare, is_fetching, phase_of
 from ..process import RankProcess
 from .scan import TorchProcess
 from .workers import Loader, Workers

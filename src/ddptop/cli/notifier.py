@@ -1,0 +1,85 @@
+"""`--notify`: runs the user's command for each new finding, once for the whole job."""
+
+from __future__ import annotations
+
+import json
+import os
+import signal
+import subprocess
+import tempfile
+import threading
+import time
+from pathlib import Path
+
+from ..collect.jobs import Job
+from ..findings.diagnose import Diagnosis
+from ..findings.finding import Finding
+from ..present import report
+from ..present.summary import one_line
+from ..wire.debug import ignoring
+from ..wire.text import mask, output_line
+from .terminal import say
+
+_LIMIT_S = 60
+_AT_EXIT_S = 3
+_CLAIMS = "notified"
+_LOCAL = ("crash", "hang")  # of which a node may know better than rank 0's does
+
+
+class Notifier:
+    def __init__(self, command: list[str], job: Job, environment: dict[str, str]) -> None:
+        self._command, self._job, self._environment = command, job, environment
+        self._threads: list[threading.Thread] = []
+
+    def tell(self, diagnosis: Diagnosis, finding: Finding) -> None:
+        snapshot = diagnosis.snapshot
+        if 0 not in snapshot.ranks and not (finding.code in _LOCAL and finding.ranks):
+            return
+        text = f"ddptop: job {snapshot.job.id}: {one_line(finding)}"
+        message = {"job": report.job(diagnosis), "finding": report.finding(finding), "text": text}
+        claim = f"{finding.code}-{snapshot.attempt}" if finding.code in _LOCAL and snapshot.ranks else None
+        # Nodes count steps alike, but for the one that a rank is stuck in.
+        claims = [f"{claim}-{snapshot.steps + near}" for near in (0, 1)] if claim else []
+        thread = threading.Thread(target=self._run, args=(json.dumps(message), claims), daemon=True)
+        self._threads = [*(each for each in self._threads if each.is_alive()), thread]
+        thread.start()
+
+    def finish(self) -> None:
+        """A command that takes longer goes on by itself."""
+        deadline = time.monotonic() + _AT_EXIT_S
+        for thread in self._threads:
+            thread.join(max(0, deadline - time.monotonic()))
+
+    def _is_first(self, claims: list[str]) -> bool:
+        """In a shared folder, several nodes can see the same crash or hang."""
+        try:
+            for claim in claims if self._job.recording else ():
+                Path(self._job.recording or "", _CLAIMS, claim).mkdir(parents=True)
+        except FileExistsError:
+            return False
+        except OSError:
+            return True  # better twice than never
+        return True
+
+    def _run(self, message: str, claims: list[str]) -> None:
+        if not self._is_first(claims):
+            return
+        try:
+            with tempfile.TemporaryFile() as given, tempfile.TemporaryFile() as said:
+                given.write(f"{message}\n".encode())
+                given.seek(0)
+                process = subprocess.Popen(
+                    self._command, stdin=given, stdout=said, stderr=said, env=self._environment, start_new_session=True
+                )
+                with ignoring(subprocess.TimeoutExpired):
+                    process.wait(_LIMIT_S)
+                if process.returncode is None:
+                    os.killpg(process.pid, signal.SIGKILL)
+                    problem = f"it was ended after {_LIMIT_S} s"
+                else:
+                    said.seek(0)
+                    problem = f"it exited with {process.returncode}: {output_line(said.read(300).strip())}"
+                if process.wait():
+                    say(f"--notify failed, and the job is not affected: {mask(problem)}")
+        except OSError as error:
+            say(f"--notify failed, and the job is not affected: {error.strerror}")

@@ -1,0 +1,296 @@
+"""A rank has failed. The first to fail of its own accord is the culprit, and the others are its victims."""
+
+from __future__ import annotations
+
+import re
+import signal
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import replace
+
+from ..model.snapshot import Rank, Snapshot
+from ..wire import codes
+from ..wire.frames import own_frame
+from ..wire.samples import Death, Frame, Raised
+from . import words
+from .finding import Finding
+
+_OWN, _TIMED_OUT, _VICTIM, _ENDED, _FINISHED = "own", "timed out", "victim", "ended", "finished"
+_ENDING = (-15, -2, -1, -10, -12, 143, 130)  # TERM, INT, HUP, and the USR signals that schedulers warn with
+_OF_A_COLLECTIVE = re.compile(
+    r"gloo|nccl|c10d|monitoredBarrier|Connection (closed|reset) by peer|Timed out waiting", re.IGNORECASE
+)
+_TIMEOUT = re.compile(r"timed out|timeout|failed to pass monitoredBarrier", re.IGNORECASE)
+_DEVICE_MEMORY = re.compile(r"(CUDA|HIP|cuda).{0,30}out of memory")
+_HOST_MEMORY = re.compile(r"can't allocate memory|Cannot allocate memory")
+_FIGURES = {
+    "wanted": re.compile(r"Tried to allocate ([\d.]+ \w+)"),
+    "capacity": re.compile(r"total capacit?y of ([\d.]+ \w+)"),
+    "allocated": re.compile(r"([\d.]+ \w+) is allocated by PyTorch"),
+    "reserved_unused": re.compile(r"([\d.]+ \w+) is reserved by PyTorch but unallocated"),
+}
+_BY_THE_LAUNCHER_US = 10_000_000  # after the first failure; it kills the ranks that a gentler signal did not end
+_LATELY_US = 5_000_000
+_FRAMES_TOLD = 12
+
+
+def check(snapshot: Snapshot) -> Iterator[Finding]:
+    dead = sorted((rank for rank in snapshot.ranks.values() if rank.life.death), key=lambda rank: rank.life.died_us)
+    if not dead or snapshot.exit_code == 0:
+        return
+    by_kind: defaultdict[str, list[Rank]] = defaultdict(list)
+    for rank in dead:
+        by_kind[_kind(snapshot, rank, dead[0])].append(rank)
+    own = sorted(by_kind[_OWN], key=lambda rank: rank.steps)  # clocks differ from node to node, and steps do not
+    if by_kind[_TIMED_OUT] and not any(_death(rank).fatal or _death(rank).oom_killed for rank in own):
+        found = _timeout(snapshot, by_kind[_TIMED_OUT])
+    elif own:
+        found = _failure(snapshot, [rank for rank in own if _how(rank) == _how(own[0])])
+    elif by_kind[_VICTIM] and (by_kind[_FINISHED] or not by_kind[_ENDED] or _death(dead[0]).error):
+        found = _lost_a_peer(snapshot, by_kind[_VICTIM][0], by_kind[_FINISHED])
+    elif by_kind[_ENDED]:
+        found = _ended_from_outside(by_kind[_ENDED][0])
+    else:
+        return
+    others: defaultdict[str, list[int]] = defaultdict(list)
+    for rank in (each for each in dead if each.number not in found.ranks and found.severity != "info"):
+        others[_how(rank)].append(rank.number)
+    yield replace(
+        found,
+        evidence={
+            **found.evidence,
+            "victims": [{"ranks": sorted(each), "ended": how} for how, each in others.items()][:8],
+        },
+    )
+
+
+def _death(rank: Rank) -> Death:
+    assert rank.life.death is not None
+    return rank.life.death
+
+
+def _kind(snapshot: Snapshot, rank: Rank, first: Rank) -> str:
+    death = _death(rank)
+    code, error = death.exit_code, death.error
+    if code == 0:
+        return _FINISHED
+    if (
+        error
+        and error.worker < 0
+        and error.type.endswith(("RuntimeError", "BackendError", "NetworkError", "StoreError"))
+    ):
+        if _OF_A_COLLECTIVE.search(error.message) or error.type.startswith("Dist"):
+            return _TIMED_OUT if _TIMEOUT.search(error.message) else _VICTIM
+        if "killed by signal: Terminated" in error.message:
+            return _ENDED
+    if death.fatal and error:
+        return _ENDED if error.type == "KeyboardInterrupt" else _OWN
+    if code in _ENDING or (code == -9 and rank.life.died_us - first.life.died_us > _BY_THE_LAUNCHER_US):
+        return _ENDED
+    waited = rank.life.waited
+    if code == -6 and waited and rank.life.died_us - waited.at_us < _BY_THE_LAUNCHER_US * 10:  # NCCL's watchdog aborts
+        group = snapshot.groups.get(waited.sync.group)
+        if group and group.timeout_s and waited.for_us + _LATELY_US >= group.timeout_s * 1e6:
+            return _TIMED_OUT
+    if code is None:  # its parent has not told, so only the job's own code does
+        failed = snapshot.ended and snapshot.exit_code is not None and rank is first
+        return _FINISHED if not failed else _ENDED if snapshot.exit_code in _ENDING else _OWN
+    return _VICTIM if code == -6 and rank is not first and death.phase == codes.BLOCKED else _OWN
+
+
+def _error(rank: Rank) -> Raised | None:
+    """One that was caught says nothing of a signal that came later."""
+    death = _death(rank)
+    return (
+        death.error
+        if death.fatal or death.exit_code is None or death.exit_code > 0 or death.exit_code in _ENDING
+        else None
+    )
+
+
+def _how(rank: Rank) -> str:
+    """In words that are the same for ranks that ended alike."""
+    code = _death(rank).exit_code
+    if error := _error(rank):
+        message = re.sub(r"^\[\S+\] ", "", error.message)
+        return f"{error.type}: {re.sub(r'[0-9]+', 'N', message)[:100]}" if message else error.type
+    return (
+        "in a way that is not known"
+        if code is None
+        else f"by {_signal_name(-code)}"
+        if code < 0
+        else f"with exit code {code}"
+    )
+
+
+def _signal_name(number: int) -> str:
+    return next((each.name for each in signal.Signals if each == number), f"signal {number}")
+
+
+def _when(rank: Rank) -> str:
+    return f"at step {rank.steps:,}" if rank.life.began_us else "before its first step"
+
+
+def _failure(snapshot: Snapshot, alike: list[Rank]) -> Finding:
+    rank = alike[0]
+    death, error = _death(rank), _error(rank)
+    frames = error.frames if error else death.frames or _recent_stack(rank)
+    where, code = own_frame(frames), death.exit_code
+    evidence: dict[str, object] = {"host": rank.host, "step": rank.steps, "exit_code": code}
+    if error:
+        evidence["exception"] = {"type": error.type, "message": error.message}
+        in_worker = f"its worker {error.worker} raised " if error.worker >= 0 else ""
+        cause, how = (
+            "exception",
+            f"{in_worker}{error.type}{words.at(where)}{f': {error.message[:200]}' * bool(error.message)}",
+        )
+        fix = f"Mend that error{words.at(where)}. The evidence has its traceback."
+        if error.type == "OutOfMemoryError" or _DEVICE_MEMORY.search(error.message):
+            cause, (how, fix, figures) = "out-of-memory", _out_of_device_memory(rank, error, where)
+            evidence.update(figures)
+        elif error.type == "MemoryError" or _HOST_MEMORY.search(error.message):
+            cause, fix = "out-of-memory", _HOST_MEMORY_FIX
+    elif death.oom_killed and code in (None, -9, 137):
+        cause, how, fix = (
+            "out-of-memory",
+            "the kernel killed it, as the host or its cgroup ran out of memory",
+            _HOST_MEMORY_FIX,
+        )
+        evidence["least_free_mb"] = snapshot.nodes[rank.node].least_free_mb
+    elif code is not None and code < 0:
+        evidence["signal"] = name = _signal_name(-code)
+        cause, how = "signal", f"it died of {name} in {codes.PHASE_NAMES[death.phase % codes.PHASES]}{words.at(where)}"
+        fix = (
+            _KILLED_FIX
+            if code == -9
+            else f"Native code failed{words.at(where, ' below ')}. Read the rank's last output."
+        )
+    else:
+        cause, how = (
+            "exit",
+            f"it exited{'' if code is None else f' with code {code}'}, with no error that Python reported",
+        )
+        fix = "Read its last output, and look for sys.exit() or os._exit()."
+    evidence["traceback"] = [
+        {"line": words.place(each), "function": each.function, "source": each.source or None}
+        for each in [each for each in frames if each.user or each is frames[0]][:_FRAMES_TOLD]
+    ]
+    rest = [each.number for each in alike[1:]]
+    return Finding(
+        "crash",
+        cause,
+        "critical",
+        f"Rank {rank.number}{f' on {rank.host}' * bool(rank.host)} failed{' first' * ((snapshot.world_size or 1) > 1)}, "
+        f"{_when(rank)}: {how.rstrip('.')}." + f" So did {words.ranks(rest)}." * bool(rest),
+        fix,
+        sorted([rank.number, *rest]),
+        [error.worker] if error and error.worker >= 0 else [],
+        where=where,
+        evidence=evidence,
+    )
+
+
+_HOST_MEMORY_FIX = "Ask for more memory, or lower num_workers or prefetch_factor. Look for a list that keeps tensors."
+_KILLED_FIX = (
+    "The kernel counted no kill for lack of memory, so a person or a scheduler sent it."
+)
+
+
+def _recent_stack(rank: Rank) -> list[Frame]:
+    """That of the stall in which it died."""
+    own = [seen for seen in rank.stacks if seen.stack.worker < 0 and rank.life.died_us - seen.at_us < _LATELY_US]
+    return next(
+        (seen.stack.frames for seen in reversed(own) if (seen.stall_us or 0) >= rank.life.worked_us - 100_000), []
+    )
+
+
+def _out_of_device_memory(rank: Rank, error: Raised, where: Frame | None) -> tuple[str, str, dict[str, object]]:
+    figures = {name: found[1] for name, pattern in _FIGURES.items() if (found := pattern.search(error.message))}
+    how = f"its GPU ran out of memory{words.at(where)}"
+    if {"wanted", "allocated", "capacity"} <= figures.keys():
+        how += ", asking for {wanted} with {allocated} of {capacity} allocated".format(**figures)
+    points = sorted({point for series in rank.life.allocated_mb for point in series})
+    fix = "Use smaller batches with gradient accumulation, or activation checkpointing."
+    if len(points) > 2 and points[-1][1] > 1.2 * points[0][1] and points[len(points) // 2][1] > 1.05 * points[0][1]:
+        how += (
+            f". Between steps, that had grown from {words.size(points[0][1] * 2**20)} to "
+            f"{words.size(points[-1][1] * 2**20)} in {words.duration(points[-1][0] - points[0][0])}"
+        )
+        fix = f"Each step leaves tensors behind{words.at(rank.facts.keeps_loss_at)}. Keep .item() of them."
+    trend = [
+        {"at_s": round((at_us - rank.life.died_us) / 1e6), "allocated_mb": mb}
+        for at_us, mb in points[:: len(points) // 4 + 1]
+    ]
+    return how, fix, {"allocator": figures, "allocator_trend": trend}
+
+
+def _timeout(snapshot: Snapshot, timed_out: list[Rank]) -> Finding:
+    waiter = next((rank for rank in timed_out if rank.life.waited), timed_out[0])
+    waited, error = waiter.life.waited, _death(waiter).error
+    evidence: dict[str, object] = {
+        "step": waiter.steps,
+        "exception": error and {"type": error.type, "message": error.message},
+    }
+    if waited is None or (error and waiter.life.died_us - waited.at_us > _LATELY_US):
+        hidden = snapshot.unseen + snapshot.lost
+        late = (
+            f"The late rank may be among {words.ranks(hidden)}, out of view."
+            if hidden
+            else "No rank was seen to be late."
+        )
+        summary = f"A collective timed out on rank {waiter.number}, {_when(waiter)}. {late}"
+        fix = (
+            "Look at all nodes, with a shared --out folder."
+            if hidden
+            else "Check the network, and the group's timeout."
+        )
+        return Finding("crash", "timeout", "critical", summary, fix, evidence=evidence)
+    first, group = snapshot.ranks[waited.ranks[0]], snapshot.groups.get(waited.sync.group)
+    limit = f" after {words.duration(group.timeout_s * 1e6)}" if group and group.timeout_s else ""
+    doing = f", which was {waited.doing or 'busy'}{words.at(waited.where)}" if waited.where or waited.doing else ""
+    return Finding(
+        "crash",
+        "timeout",
+        "critical",
+        f"Rank {waiter.number} timed out in {words.collective(waited.sync)}{limit}, {_when(waiter)}. It waited for "
+        f"{words.ranks(waited.ranks)}{f' on {first.host}' * bool(first.host)}{doing}.",
+        f"Make that shorter{words.at(waited.where)}, do it in the background, or raise the timeout of init_process_group.",
+        waited.ranks,
+        where=waited.where,
+        evidence={**evidence, "host": first.host, "waited_s": round(waited.for_us / 1e6, 1)},
+    )
+
+
+def _lost_a_peer(snapshot: Snapshot, victim: Rank, finished: list[Rank]) -> Finding:
+    error, hidden = _death(victim).error, snapshot.unseen + snapshot.lost
+    said = f"a collective failed on rank {victim.number}, {_when(victim)}"
+    evidence: dict[str, object] = {
+        "step": victim.steps,
+        "exception": error and {"type": error.type, "message": error.message},
+    }
+    if finished and not hidden:
+        numbers = sorted(rank.number for rank in finished)
+        summary = f"{words.ranks(numbers, 'Rank')} exited {_when(finished[0])}, while others went on: {said}."
+        fix = "Give every rank the same number of steps, and decide to stop on all of them together."
+        return Finding("crash", "exit", "critical", summary, fix, numbers, evidence=evidence)
+    cause = (
+        f"The first failure may be among {words.ranks(hidden)}, out of view" if hidden else "No rank failed before it"
+    )
+    summary = f"{cause}: {said}{f' ({error.message[:160]})' if error else ''}."
+    fix = "Look at all nodes, with a shared --out folder." if hidden else "Check the network: run with NCCL_DEBUG=INFO."
+    return Finding(
+        "crash", "exception", "critical", summary, fix, where=error and own_frame(error.frames), evidence=evidence
+    )
+
+
+def _ended_from_outside(rank: Rank) -> Finding:
+    code = _death(rank).exit_code
+    name = _signal_name(-code) if code and code < 0 else "a signal"
+    return Finding(
+        "crash",
+        "signal",
+        "info",
+        f"The job was ended from outside, by {name}, {_when(rank)}. That is no rank's fault.",
+        "If a scheduler did that, its log says why: a time limit, say, or preemption.",
+        evidence={"step": rank.steps},
+    )
