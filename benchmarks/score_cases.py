@@ -29,6 +29,8 @@ KINDS = {
     "unsynced-gradients": "unsynced",
     "debug-mode": "debug",
     "memory": "memory",
+    "crash": "crash",
+    "slowing-down": "growth",
 }
 
 

@@ -195,8 +195,9 @@ class _Watcher:
             if complaint := job.collector_log():
                 say(f"the collector failed, and part of the job may not be recorded: {complaint}")
         finally:
-            for actor in filter(None, (self._limit, self._notifier)):
-                actor.finish()
+            for actor in (self._limit, self._notifier):
+                if actor is not None:
+                    actor.finish()
             job.await_collector(_EXIT_S)
             job.remove()
 

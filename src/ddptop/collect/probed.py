@@ -263,7 +263,7 @@ class ProbedRank(RankProcess):
         if not frames and phase == codes.FORWARD and self.claims.training_sites and not self.claims.inference_sites:
             frames = self.sources.stack(self.claims.training_sites[-1])
         age_us = (time.monotonic_ns() - (raised.at_ns if raised else self._gone_ns)) // 1000
-        error = raised and deaths.cleaned(raised.error, self.sources)
+        error = deaths.cleaned(raised.error, self.sources) if raised else None
         return Death(self._exit_code, error, bool(raised and raised.fatal), phase, frames, age_us=age_us)
 
     def _stream_view(self, now: Now) -> StreamView | None:

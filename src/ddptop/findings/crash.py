@@ -180,7 +180,7 @@ def _failure(snapshot: Snapshot, alike: list[Rank]) -> Finding:
         "crash",
         cause,
         "critical",
-        f"Rank {rank.number}{f' on {rank.host}' * bool(rank.host)} failed{' first' * ((snapshot.world_size or 1) > 1)}, "
+        f"Rank {rank.number}{f' on {rank.host}' * bool(rank.host)} failed{' first' * (len(snapshot.ranks) > 1)}, "
         f"{_when(rank)}: {how.rstrip('.')}." + f" So did {words.ranks(rest)}." * bool(rest),
         fix,
         sorted([rank.number, *rest]),
@@ -191,9 +191,7 @@ def _failure(snapshot: Snapshot, alike: list[Rank]) -> Finding:
 
 
 _HOST_MEMORY_FIX = "Ask for more memory, or lower num_workers or prefetch_factor. Look for a list that keeps tensors."
-_KILLED_FIX = (
-    "The kernel counted no kill for lack of memory, so a person or a scheduler sent it."
-)
+_KILLED_FIX = "The kernel counted no kill for lack of memory, so a person or a scheduler sent it."
 
 
 def _recent_stack(rank: Rank) -> list[Frame]:
@@ -254,7 +252,7 @@ def _timeout(snapshot: Snapshot, timed_out: list[Rank]) -> Finding:
         "critical",
         f"Rank {waiter.number} timed out in {words.collective(waited.sync)}{limit}, {_when(waiter)}. It waited for "
         f"{words.ranks(waited.ranks)}{f' on {first.host}' * bool(first.host)}{doing}.",
-        f"Make that shorter{words.at(waited.where)}, do it in the background, or raise the timeout of init_process_group.",
+        f"Make that shorter{words.at(waited.where)}, do it in the background, or raise the group's timeout.",
         waited.ranks,
         where=waited.where,
         evidence={**evidence, "host": first.host, "waited_s": round(waited.for_us / 1e6, 1)},
@@ -279,7 +277,13 @@ def _lost_a_peer(snapshot: Snapshot, victim: Rank, finished: list[Rank]) -> Find
     summary = f"{cause}: {said}{f' ({error.message[:160]})' if error else ''}."
     fix = "Look at all nodes, with a shared --out folder." if hidden else "Check the network: run with NCCL_DEBUG=INFO."
     return Finding(
-        "crash", "exception", "critical", summary, fix, where=error and own_frame(error.frames), evidence=evidence
+        "crash",
+        "exception",
+        "critical",
+        summary,
+        fix,
+        where=own_frame(error.frames) if error else None,
+        evidence=evidence,
     )
 
 

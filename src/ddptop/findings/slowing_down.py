@@ -65,7 +65,7 @@ def check(snapshot: Snapshot) -> Iterator[Finding]:
         "info" if crowded else slowdown.severity_of(max(cost, min(1 - then_us / now_us, slowdown.WARNING))),
         f"Steps have grown from {words.duration(then_us)} to {words.duration(now_us)}. What grows is {_SAID[part]}"
         f"{f' on {words.ranks(culprits)}' * bool(culprits)}{words.at(where, ', mostly at ')}.",
-        f"Look for something that gets larger with each step{words.at(where)}: a list, a cache, or a graph that is kept."
+        f"Look for something that gets larger with each step{words.at(where)}: a list, a cache or a kept graph."
         if culprits
         else "Check the network, and what else uses it.",
         culprits,

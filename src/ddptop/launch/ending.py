@@ -36,7 +36,8 @@ def end_job(root: int, rank_pids: Iterable[int], variables: dict[str, str]) -> N
 
 def _family(pid: int) -> list[psutil.Process]:
     with ignoring(psutil.Error):
-        return [process := psutil.Process(pid), *process.children(recursive=True)]
+        process = psutil.Process(pid)
+        return [process, *process.children(recursive=True)]
     return []
 
 
