@@ -28,6 +28,10 @@ def python(script, *arguments):
     return [sys.executable, str(script), *map(str, arguments)]
 
 
+def forking(script, *arguments):
+    return python(Path(__file__).parent / "cases" / "forking.py", script, *arguments)
+
+
 def line_of(script, marker):
     """The number of the one line that ends in `# marker`."""
     (number,) = [n for n, line in enumerate(Path(script).read_text().splitlines(), 1) if line.endswith(f"# {marker}")]

@@ -3,8 +3,8 @@
 import re
 
 import pytest
-from harness import until, warnings_of
-from score_cases import FOLDER, answer_of, command
+from harness import forking, until, warnings_of
+from score_cases import FOLDER, answer_of
 
 # For each: the finding, what its sentences must say, and some of its evidence.
 FINISHING = {
@@ -58,7 +58,7 @@ def assert_is_the_answer(report, name, label, said, evidence):
 
 @pytest.mark.parametrize("name", FINISHING)
 def test_the_final_report_has_the_cause_the_ranks_and_the_line(sandbox, name):
-    report = sandbox.record(command(script_of(name)), exit_code=int(name == "open_files"))
+    report = sandbox.record(forking(script_of(name)), exit_code=int(name == "open_files"))
     found = assert_is_the_answer(report, name, *FINISHING[name])
     if name in ("get_batch", "rl_loop"):
         # On a loaded machine a few other gaps are as long as one of those calls.
@@ -70,12 +70,12 @@ def test_the_final_report_has_the_cause_the_ranks_and_the_line(sandbox, name):
 
 @pytest.mark.parametrize("name", HANGING)
 def test_a_hang_says_why(sandbox, name):
-    sandbox.start(command(script_of(name)))
+    sandbox.start(forking(script_of(name)))
     until(lambda: "critical hang" in sandbox.read("job.err"), "the hang")
     assert_is_the_answer(sandbox.report(sandbox.recording()), name, *HANGING[name])
 
 
 @pytest.mark.parametrize("name", ["healthy_local_sgd", "healthy_evaluation"])
 def test_what_only_looks_like_those_faults_is_none(sandbox, name):
-    report = sandbox.record(command(script_of(name)))
+    report = sandbox.record(forking(script_of(name)))
     assert not [each for each in warnings_of(report) if each["code"] in ("unsynced-gradients", "host-pause", "hang")]

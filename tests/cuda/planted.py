@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import os
 import time
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
 import torch
@@ -36,7 +37,8 @@ parser.add_argument("--batch-norm", action="store_true", help="so that DDP broad
 parser.add_argument("--accumulate", type=int, default=1)
 parser.add_argument("--fsdp", action="store_true")
 parser.add_argument("--gpu-0", action="store_true", help="all ranks on GPU 0, over gloo, as NCCL refuses that")
-parser.add_argument("--hang", choices=["skip", "extra", "frozen", "kernel"], help="what the last rank does at step 30")
+parser.add_argument("--hang", choices=["skip", "extra", "frozen", "kernel", "leave"], help="at step 30")
+parser.add_argument("--thread", action="store_true", help="take batches from a prefetching thread, with no DataLoader")
 parser.add_argument("--timeout-s", type=float, default=600)
 args = parser.parse_args()
 
@@ -46,7 +48,7 @@ class Samples:
         return args.steps * args.accumulate * WORLD
 
     def __getitem__(self, index):
-        time.sleep(args.fetch_ms / 1000)
+        time.sleep(args.fetch_ms / 1000)  # the fetch
         if args.stall_s and RANK == WORLD - 1 and index // WORLD % 30 == 29:
             time.sleep(args.stall_s)  # the stall
         return torch.full((8, WIDTH), float(index))
@@ -96,6 +98,11 @@ def misbehave(loss):
         keep_busy(600_000)  # the stuck kernel
 
 
+def prefetched(indices):
+    with ThreadPoolExecutor(1) as pool:
+        yield from pool.map(Samples().__getitem__, indices)
+
+
 def main():
     device = torch.device("cuda", 0 if args.gpu_0 else RANK)
     take_gpu(device)
@@ -106,6 +113,7 @@ def main():
     scaler = torch.amp.GradScaler(enabled=args.amp)
     sampler = DistributedSampler(Samples(), WORLD, RANK, shuffle=False)
     loader = DataLoader(Samples(), None, sampler=sampler, num_workers=args.workers, pin_memory=True)
+    loader = prefetched(sampler) if args.thread else loader
 
     if WORLD > 1:
         dist.barrier()  # or one rank's window would begin with the other's start-up
@@ -127,6 +135,8 @@ def main():
         faulty = number == 30 and RANK == WORLD - 1
         if faulty:
             misbehave(loss.detach())
+        if faulty and args.hang == "leave":
+            break  # leaves the loop
         if args.metric and not (faulty and args.hang == "skip"):
             dist.all_reduce(loss.detach())  # the metric
         if args.ema_ms:
@@ -135,6 +145,8 @@ def main():
             loss.item()  # the log
         if args.host_ms:
             time.sleep(args.host_ms / 1000)  # the host's pause
+    if args.hang == "leave":
+        dist.barrier()
     tell_window(began_ns)
     time.sleep(args.save_s)
     if WORLD > 1:

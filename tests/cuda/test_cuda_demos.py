@@ -9,7 +9,11 @@ from harness import DDPTOP, SOAK, finding, until
 from ddptop.cli.demo_catalog import DEMOS
 
 DATA_PARALLEL = ("dp-inference", "dp-idle-gpu")
-NAMES = [name for name in DEMOS if name not in ("healthy", *DATA_PARALLEL)] if SOAK else ["stalls", "missing-no-sync"]
+NAMES = (
+    [name for name in DEMOS if name not in ("healthy", "slow-start", "out-of-memory", *DATA_PARALLEL)]
+    if SOAK
+    else ["stalls", "missing-no-sync"]
+)
 pytestmark = pytest.mark.gpu(count=2)
 
 
@@ -36,11 +40,18 @@ def test_a_demo_gets_its_own_finding_and_no_other(sandbox, name):
     diagnosed(sandbox, name)
 
 
+def test_a_gpu_that_runs_out_of_memory_has_the_allocators_figures_and_their_trend(sandbox):
+    found = finding(diagnosed(sandbox, "out-of-memory"), "crash")
+    assert (found["ranks"], "had grown from" in found["summary"]) == ([1], True)
+    assert {"wanted", "allocated", "capacity"} <= found["evidence"]["allocator"].keys()
+
+
 def test_the_healthy_demo_gets_none(sandbox):
     done = sandbox.ddptop("demo", "healthy", "--job", "job", "--", "--seconds", 10)
     report = sandbox.report(sandbox.recording())
     assert_probe_held(report)
     assert (done.returncode, verdict(report), announced(done.stderr)) == (0, [], [])
+    assert report["job"]["gpu_hours"]["wall"] == pytest.approx(2 * report["job"]["seconds"]["wall"] / 3600)
 
 
 def test_data_parallel_inference_has_its_copies_timed_beside_the_model(sandbox):

@@ -14,6 +14,7 @@ pytestmark = pytest.mark.gpu(count=2)
         ("--hang frozen --fsdp", "missing-rank", "the frozen rank"),
         ("--hang skip --metric", "mismatched-collective", "the metric"),
         ("--hang extra", "mismatched-collective", "the extra collective"),
+        ("--hang leave", "mismatched-collective", "leaves the loop"),
     ],
 )
 def test_the_rank_that_departed_is_named_at_its_line_and_step(sandbox, flags, cause, marker):
@@ -21,6 +22,8 @@ def test_the_rank_that_departed_is_named_at_its_line_and_step(sandbox, flags, ca
     assert verdict(report) == [(f"hang/{cause}", [1])]
     assert line(found) == line_of(PLANTED, marker)
     assert [rank["steps"] for rank in report["ranks"]] == [30, 30]
+    if cause == "mismatched-collective":
+        assert found["evidence"]["why"] == ("left-loop" if "leave" in flags else "extra-collective")
 
 
 @pytest.mark.parametrize(

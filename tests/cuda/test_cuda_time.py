@@ -106,6 +106,12 @@ def test_ranks_that_are_equally_slow_are_named_together_whichever_host_leads(san
     assert verdict(recorded(sandbox, planted(f"{flags} --gpu-ms 10 --steps 180"))) == [(name, [0, 1])]
 
 
+def test_a_wait_for_a_prefetching_thread_is_followed_to_its_line(sandbox):
+    report = recorded(sandbox, planted("--thread --fetch-ms 70 --gpu-ms 20 --item"))
+    assert verdict(report) == [("slow-input/None", [0, 1])]
+    assert line(finding(report, "slow-input")) == line_of(PLANTED, "the fetch")
+
+
 def test_optimizers_that_step_inside_backward_count(sandbox):
     assert [rank["steps"] for rank in recorded(sandbox, loop("optimizers_in_backward"))["ranks"]] == [25, 25]
 

@@ -61,6 +61,12 @@ DEMOS: dict[str, Demo] = {
         _demo("memory-leak", "memory/growth", "a tensor kept from every step", ranks=1),
         _demo("killed-worker", "memory/worker-killed", "a worker gets SIGKILL"),
         _demo("full-shm", "memory/shm", "prefetching fills a small, private /dev/shm", ranks=1),
+        _demo("bad-label", "crash/exception", "one rank's worker raises, and the other rank fails too"),
+        _demo("segfault", "crash/signal", "one rank dies in native code"),
+        _demo("out-of-memory", "crash/out-of-memory", "one rank keeps a tensor from every step"),
+        _demo("slow-save", "crash/timeout", "rank 0's checkpoint outlasts the timeout"),
+        _demo("slow-start", "slow-start/code", "rank 0 builds an index while the other waits"),
+        _demo("slowing-down", "slowing-down/compute", "each step takes longer than the last"),
         _demo("dp-inference", "data-parallel/overhead", "DataParallel slows inference (2 GPUs)", ranks=1),
         _demo("dp-idle-gpu", "idle-gpu/imbalance", "a GPU idles under DataParallel (2 GPUs)", ranks=1),
     )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import signal
+import textwrap
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
@@ -45,23 +46,18 @@ def check(snapshot: Snapshot) -> Iterator[Finding]:
     if by_kind[_TIMED_OUT] and not any(_death(rank).fatal or _death(rank).oom_killed for rank in own):
         found = _timeout(snapshot, by_kind[_TIMED_OUT])
     elif own:
-        found = _failure(snapshot, [rank for rank in own if _how(rank) == _how(own[0])])
+        found = _failure(snapshot, [rank for rank in own if _likeness(rank) == _likeness(own[0])])
     elif by_kind[_VICTIM] and (by_kind[_FINISHED] or not by_kind[_ENDED] or _death(dead[0]).error):
         found = _lost_a_peer(snapshot, by_kind[_VICTIM][0], by_kind[_FINISHED])
     elif by_kind[_ENDED]:
         found = _ended_from_outside(by_kind[_ENDED][0])
     else:
         return
-    others: defaultdict[str, list[int]] = defaultdict(list)
+    others: defaultdict[str, list[Rank]] = defaultdict(list)
     for rank in (each for each in dead if each.number not in found.ranks and found.severity != "info"):
-        others[_how(rank)].append(rank.number)
-    yield replace(
-        found,
-        evidence={
-            **found.evidence,
-            "victims": [{"ranks": sorted(each), "ended": how} for how, each in others.items()][:8],
-        },
-    )
+        others[_likeness(rank)].append(rank)
+    victims = [{"ranks": sorted(rank.number for rank in each), "ended": _how(each[0])} for each in others.values()]
+    yield replace(found, evidence={**found.evidence, "victims": victims[:8]})
 
 
 def _death(rank: Rank) -> Death:
@@ -108,12 +104,20 @@ def _error(rank: Rank) -> Raised | None:
     )
 
 
+def _likeness(rank: Rank) -> str:
+    """The same for ranks that ended alike. Their errors may differ in an address or a size."""
+    return re.sub(r"[0-9]+", "", _how(rank))[:60] if _error(rank) else _how(rank)
+
+
 def _how(rank: Rank) -> str:
-    """In words that are the same for ranks that ended alike."""
     code = _death(rank).exit_code
     if error := _error(rank):
         message = re.sub(r"^\[\S+\] ", "", error.message)
-        return f"{error.type}: {re.sub(r'[0-9]+', 'N', message)[:100]}" if message else error.type
+        return (
+            f"with {error.type}: {textwrap.shorten(message, 100, placeholder='...')}"
+            if message
+            else f"with {error.type}"
+        )
     return (
         "in a way that is not known"
         if code is None
@@ -172,7 +176,7 @@ def _failure(snapshot: Snapshot, alike: list[Rank]) -> Finding:
         )
         fix = "Read its last output, and look for sys.exit() or os._exit()."
     evidence["traceback"] = [
-        {"line": words.place(each), "function": each.function, "source": each.source or None}
+        {"file": each.file, "line": each.line, "function": each.function, "source": each.source or None}
         for each in [each for each in frames if each.user or each is frames[0]][:_FRAMES_TOLD]
     ]
     rest = [each.number for each in alike[1:]]

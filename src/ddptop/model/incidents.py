@@ -97,6 +97,18 @@ def before_tear_down(past: Iterable[Incident], ranks: Mapping[int, RankState]) -
     return tuple(each for each in past if not 0 < worked_us.get(each.rank, 0) < each.at_us + each.for_us // 2)
 
 
+def before_failure(past: tuple[Incident, ...], ranks: Mapping[int, RankState]) -> tuple[Incident, ...]:
+    """A rank that has failed takes a while to exit, which is no stall."""
+    died_us: dict[int | None, int] = {
+        number: rank.died_us for number, rank in ranks.items() if rank.death and rank.death.error
+    }
+    return (
+        tuple(each for each in past if each.at_us + each.for_us // 2 < died_us.get(each.rank, 1 << 62))
+        if died_us
+        else past
+    )
+
+
 class IncidentGroup(NamedTuple):
     """Stalls with one cause, oldest first."""
 

@@ -179,6 +179,7 @@ def take_snapshot(
     codes = [end.exit_code for end in ends]
     exit_code = next((code for code in codes if code), 0 if ended and None not in codes else None)
     kept = incidents.before_tear_down(past, state.ranks) if exit_code == 0 else past
+    kept = incidents.before_failure(kept, state.ranks)
     sizes = [rank.facts.world_size for rank in state.ranks.values() if rank.facts.world_size]
     by_uuid = {(name, gpu.facts.uuid): gpu for name, node in nodes.items() for gpu in node.gpus.values()}
     blames, stages = waits.chain_ends_by_rank(state), mesh.stages(state.ranks)

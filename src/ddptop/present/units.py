@@ -12,7 +12,7 @@ from ..model.snapshot import Snapshot
 from ..wire.samples import Frame
 
 UNKNOWN = "-"
-_RANK_LISTS = ("waiting_ranks", "present", "missing", "ranks")  # a bare 0 would read as a count
+_RANK_LISTS = ("waiting_ranks", "present", "missing")  # a bare 0 would read as a count
 
 
 def number(value: float | None, unit: str = "") -> str:
@@ -139,10 +139,13 @@ def evidence(finding: Finding) -> list[tuple[str, str]]:
 def _plain(value: object, name: str) -> str:
     if name in _RANK_LISTS and isinstance(value, list):
         return words.ranks(value)
+    if name == "traceback" and isinstance(value, dict):
+        place = f"{words.place(Frame(value['file'], value['line'], ''))} in {value['function']}"
+        return f"{place}: {value['source']}" if value["source"] else place
+    if name == "victims" and isinstance(value, dict):
+        return f"{words.ranks(value['ranks'])} ended {value['ended']}"
     if isinstance(value, dict):
-        return "; ".join(
-            f"{key} {_plain(item, key)}".removeprefix("ranks ") for key, item in value.items() if item not in (None, [])
-        )
+        return "; ".join(f"{key} {_plain(item, key)}" for key, item in value.items() if item not in (None, []))
     if isinstance(value, list) and all(isinstance(item, int) for item in value):
         return words.numbers(value) if value == sorted(value) else ", ".join(map(str, value))
     if isinstance(value, list):

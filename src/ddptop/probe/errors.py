@@ -27,6 +27,6 @@ def describe(error: BaseException) -> dict[str, Any]:
 def being_handled(thread: int | None) -> BaseException | None:
     """In an `except`, a `finally` or an `__exit__`, or in the exit handlers of a process that it has ended."""
     with without_collections():
-        found: Any = sys._current_exceptions().get(thread or 0) if sys.version_info >= (3, 10) else None  # noqa: UP036
+        found: Any = sys._current_exceptions().get(thread or 0) if sys.version_info >= (3, 10) else None
     error = found[1] if isinstance(found, tuple) else found
     return error if error is not None or hasattr(sys, "ps1") else getattr(sys, "last_value", None)

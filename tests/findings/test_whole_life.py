@@ -1,0 +1,82 @@
+"""Deaths, start-ups and step times that no real job can be made to have on request."""
+
+from dataclasses import replace
+
+import pytest
+from simulated_jobs import model_of
+from simulator import Job, Run
+
+from ddptop.collect import host
+from ddptop.findings.diagnose import diagnose
+from ddptop.model.throughput import throughput
+from ddptop.wire import codes
+from ddptop.wire.samples import Death, End, Frame, JobFacts, Now, RankFacts, RankTick, Span, StartUp, Tick, Volume
+
+INDEX = Frame("/job/train.py", 7, "build_index", True)
+
+
+def ticks(step_ms, items=lambda step: 100, facts=(RankFacts(0),)):
+    at_us = 10**15
+    for step, ms in enumerate(step_ms, 1):
+        at_us += 1000 * ms
+        span = Span((0, 0, 0, 1000 * ms), 1, 1, items=items(step))
+        ranks = [RankTick(each.rank, step, step, [span], Now(codes.FORWARD, 0, (0,))) for each in facts]
+        yield Tick("node", at_us, job=JobFacts("job"), facts=list(facts), ranks=ranks)
+
+
+def names(ticks):
+    return [(each.name, each.severity, each.ranks) for each in diagnose(model_of(list(ticks)).snapshot()).findings]
+
+
+GROWING = [200 + 2 * step for step in range(200)]
+
+
+@pytest.mark.parametrize(
+    ("run", "found"),
+    [
+        (ticks(GROWING), [("slowing-down/compute", "critical", [0])]),
+        (ticks(GROWING, items=lambda step: 100 + step), []),
+        (ticks([200] * 80 + [400] * 60 + [200] * 60), []),
+        (ticks([200] * 195 + [400] * 5), []),
+    ],
+    ids=["it grows", "with its batches", "for a while", "only just"],
+)
+def test_slowing_down_must_last_and_not_come_from_more_data(run, found):
+    assert names(run) == found
+
+
+@pytest.mark.parametrize(("seconds", "found"), [(8, []), (30, ["info"]), (300, ["warning"])])
+def test_a_slow_start_is_a_warning_only_if_ranks_idle_for_minutes(seconds, found):
+    late = StartUp(imports_us=20_000_000, code_us=seconds * 10**6, lines=[(INDEX, seconds * 10**6)])
+    facts = [RankFacts(0, start_up=StartUp(waiting_us=seconds * 10**6)), RankFacts(1, start_up=late)]
+    assert names(ticks([200] * 30, facts=facts)) == [("slow-start/code", each, [1]) for each in found]
+
+
+@pytest.mark.parametrize(("counted", "cause"), [(True, "out-of-memory"), (False, "signal")])
+def test_a_kill_is_for_lack_of_memory_only_if_the_kernel_counted_one(counted, cause):
+    run = list(ticks([200] * 30, facts=[RankFacts(0), RankFacts(1)]))
+    deaths = [Death(-15, age_us=900_000), Death(-9, oom_killed=counted)]
+    ranks = [RankTick(rank, 30, 30, death=death) for rank, death in enumerate(deaths)]
+    assert names([*run, Tick("node", run[-1].at_us + 10**6, ranks=ranks, end=End(1))]) == [
+        (f"crash/{cause}", "critical", [1])
+    ]
+
+
+@pytest.mark.parametrize("file", ["memory.events", "memory.oom_control"])
+def test_the_cgroups_count_of_kills_is_read_in_either_version(tmp_path, monkeypatch, file):
+    monkeypatch.setattr(host, "_folders", lambda pid, controller: [str(tmp_path)])
+    (tmp_path / file).write_text("oom 3\noom_kill 3\n")
+    meter = host.HostMeter(0)
+    assert not meter.killed_for_memory()
+    (tmp_path / file).write_text("oom 4\noom_kill 4\n")
+    assert meter.killed_for_memory()
+
+
+def test_a_batch_that_tensor_parallel_ranks_share_counts_once():
+    run = Run(Job(data=2, tensor=2, steps=20)).ticks()
+    for tick in run:
+        tick.ranks = [replace(each, volume=Volume(8 * each.steps)) for each in tick.ranks]
+    snapshot = model_of(run).snapshot()
+    assert throughput(snapshot, snapshot.whole).samples_per_s == pytest.approx(
+        2 * 8 * 20e6 / snapshot.whole.wall_us, rel=0.05
+    )
