@@ -15,8 +15,8 @@ from ddptop.wire.samples import Death, End, Frame, JobFacts, Now, RankFacts, Ran
 INDEX = Frame("/job/train.py", 7, "build_index", True)
 
 
-def ticks(step_ms, items=lambda step: 100, facts=(RankFacts(0),)):
-    at_us = 10**15
+def ticks(step_ms, items=lambda step: 100, facts=None):
+    at_us, facts = 10**15, facts or [RankFacts(0)]
     for step, ms in enumerate(step_ms, 1):
         at_us += 1000 * ms
         span = Span((0, 0, 0, 1000 * ms), 1, 1, items=items(step))

@@ -16,10 +16,10 @@ from ..findings import words
 from ..findings.diagnose import Diagnosis
 from ..findings.sparing import reason_to_spare
 from ..launch.ending import end_job
+from ..wire.codes import ENDED_HUNG
 from ..wire.debug import ignoring
 from .terminal import say
 
-EXIT_CODE = 75  # EX_TEMPFAIL: try again
 _ORDER = "end-hung"
 _EVIDENCE_S = 3  # for stacks and dumps to be taken and recorded, and for the other nodes to hear
 
@@ -42,7 +42,7 @@ class HangLimit:
     def status_for(self, status: int) -> int:
         """Another node may have ended its ranks first, which makes these fail."""
         ordered = self._read_order() != self._obeyed and self._live.model.state.standstill is not None
-        return EXIT_CODE if ordered or self._ended_attempt == self._live.model.state.attempt else status
+        return ENDED_HUNG if ordered or self._ended_attempt == self._live.model.state.attempt else status
 
     def hear(self, diagnosis: Diagnosis) -> None:
         own = self._live.model.state

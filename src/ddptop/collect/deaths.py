@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import signal
 from dataclasses import dataclass
 
 from ..wire.runtime import EXIT_SUFFIX, FAULT_SUFFIX
@@ -13,6 +14,7 @@ from . import procfs
 from .frames import RawFrame, Sources
 
 _MESSAGE_CHARS = 1000
+_FAULTS = {b"Segmentation": signal.SIGSEGV, b"Abort": signal.SIGABRT, b"Bus": signal.SIGBUS, b"Illegal": signal.SIGILL}
 _FROM_A_WORKER = re.compile(
     r"Caught (\w+) in DataLoader worker process (\d+)\.\nOriginal Traceback.*?:\n(.*)", re.DOTALL
 )
@@ -48,12 +50,15 @@ def _frames(text: str) -> list[RawFrame]:
 
 
 def exit_code(folder: str, pid: int) -> int | None:
-    """From the process itself while it is a zombie, or else from its parent."""
+    """From the process itself while it is a zombie, or else from its parent, or its last words."""
     fields = procfs.read(f"/proc/{pid}/stat").rpartition(b")")[2].split()
     if fields[:1] == [b"Z"] and len(fields) > 49 and (status := int(fields[49])):
         return -(status & 0x7F) or status >> 8
     told = procfs.read(os.path.join(folder, f"{pid}{EXIT_SUFFIX}"))
-    return int(told) if told.lstrip(b"-").isdigit() else None
+    if told.lstrip(b"-").isdigit():
+        return int(told)
+    fault = procfs.read(os.path.join(folder, f"{pid}{FAULT_SUFFIX}"))
+    return next((-number for name, number in _FAULTS.items() if b"Fatal Python error: " + name in fault), None)
 
 
 def last_stack(folder: str, pid: int, sources: Sources) -> list[Frame]:

@@ -131,8 +131,10 @@ class Node:
         told = self._deaths.get(rank.pid)
         if (told and told.exit_code is not None and not end) or (death := rank.death()) is None:
             return None
-        if death.exit_code is None and end and rank.pid == self._job.pid:
-            death.exit_code = end.exit_code
+        if death.exit_code is None and end and end.exit_code is not None:
+            by_a_shell = end.exit_code > 128 and rank.pid != self._job.pid and len(self.roster.ranks) == 1
+            if rank.pid == self._job.pid or by_a_shell:
+                death.exit_code = 128 - end.exit_code if by_a_shell else end.exit_code
         death.oom_killed = told.oom_killed if told else killed_for_memory
         self._deaths[rank.pid] = replace(death, age_us=0)
         return death if self._deaths[rank.pid] != told else None

@@ -16,8 +16,8 @@ from ..wire.samples import Death, Frame, Raised
 from . import words
 from .finding import Finding
 
-_OWN, _TIMED_OUT, _VICTIM, _ENDED, _FINISHED = "own", "timed out", "victim", "ended", "finished"
-_ENDING = (-15, -2, -1, -10, -12, 143, 130)  # TERM, INT, HUP, and the USR signals that schedulers warn with
+_OWN, _TIMED_OUT, _VICTIM, _ENDED, _FINISHED, _UNKNOWN = "own", "timed out", "victim", "ended", "finished", "unknown"
+_ENDING = (-15, -2, -1, -10, -12, 143, 130, codes.ENDED_HUNG)  # schedulers warn with the USR signals
 _OF_A_COLLECTIVE = re.compile(
     r"gloo|nccl|c10d|monitoredBarrier|Connection (closed|reset) by peer|Timed out waiting", re.IGNORECASE
 )
@@ -43,14 +43,18 @@ def check(snapshot: Snapshot) -> Iterator[Finding]:
     for rank in dead:
         by_kind[_kind(snapshot, rank, dead[0])].append(rank)
     own = sorted(by_kind[_OWN], key=lambda rank: rank.steps)  # clocks differ from node to node, and steps do not
+    left, hidden = by_kind[_FINISHED] or by_kind[_UNKNOWN][:1], snapshot.unseen + snapshot.lost
     if by_kind[_TIMED_OUT] and not any(_death(rank).fatal or _death(rank).oom_killed for rank in own):
         found = _timeout(snapshot, by_kind[_TIMED_OUT])
     elif own:
         found = _failure(snapshot, [rank for rank in own if _likeness(rank) == _likeness(own[0])])
-    elif by_kind[_VICTIM] and (by_kind[_FINISHED] or not by_kind[_ENDED] or _death(dead[0]).error):
-        found = _lost_a_peer(snapshot, by_kind[_VICTIM][0], by_kind[_FINISHED])
-    elif by_kind[_ENDED]:
-        found = _ended_from_outside(by_kind[_ENDED][0])
+    elif snapshot.exit_code in _ENDING or (by_kind[_ENDED] and not (by_kind[_VICTIM] and (left or hidden))):
+        found = _ended_from_outside((by_kind[_ENDED] or dead)[0])
+    elif by_kind[_VICTIM]:
+        found = _lost_a_peer(snapshot, by_kind[_VICTIM][0], left)
+    elif by_kind[_UNKNOWN] and snapshot.exit_code:
+        summary = f"The job failed {_when(dead[0])}, with no error that Python reported, and it is not known where."
+        found = Finding("crash", "exit", "critical", summary, "Read the end of its output.")
     else:
         return
     others: defaultdict[str, list[Rank]] = defaultdict(list)
@@ -88,9 +92,8 @@ def _kind(snapshot: Snapshot, rank: Rank, first: Rank) -> str:
         group = snapshot.groups.get(waited.sync.group)
         if group and group.timeout_s and waited.for_us + _LATELY_US >= group.timeout_s * 1e6:
             return _TIMED_OUT
-    if code is None:  # its parent has not told, so only the job's own code does
-        failed = snapshot.ended and snapshot.exit_code is not None and rank is first
-        return _FINISHED if not failed else _ENDED if snapshot.exit_code in _ENDING else _OWN
+    if code is None:  # its parent has not told
+        return _OWN if death.oom_killed and rank is first else _UNKNOWN
     return _VICTIM if code == -6 and rank is not first and death.phase == codes.BLOCKED else _OWN
 
 

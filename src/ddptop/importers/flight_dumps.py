@@ -6,7 +6,8 @@ import io
 import json
 import pickle
 import re
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Container, Sequence
 from pathlib import Path
 from typing import NoReturn
 
@@ -23,6 +24,7 @@ from ..wire.text import printable
 _LIMIT_MB = 128
 _MOST_RANKS = 1 << 17
 _SIGNS = (b"pg_config", b"collective_seq_id")
+_NO_NAMES = ("undefined", "default_pg")
 _PEEK_BYTES = 1 << 16
 _RANK = re.compile(r"(\d{1,6})(\.[A-Za-z]+)*$")
 _PEER = re.compile(r"(?:->|<-)(\d+)")
@@ -39,7 +41,6 @@ class _Entry(msgspec.Struct):
     profiling_name: str
     collective_seq_id: int
     pg_id: int | None = None
-    time_created_ns: int = 0
     state: str = ""
     retired: bool = False
     is_p2p: bool = False
@@ -81,30 +82,49 @@ def _is_dump(path: Path) -> bool:
 
 
 def read_dumps(files: Sequence[Path]) -> list[Tick]:
-    tick = Tick("dumps", 1, job=JobFacts(printable(files[0].resolve().parent.name), source="dumps"))
-    keys: dict[str, int] = {}
+    job = JobFacts(printable(files[0].resolve().parent.name), source="dumps")
+    tick = Tick("dumps", max(each.stat().st_mtime_ns for each in files) // 1000 or 10**7, job=job)
+    dumps: dict[int, _Dump] = {}
+    configs: dict[str, tuple[list[int], str]] = {}
     for path in files:
-        number = _rank_of(path, [each.rank for each in tick.facts])
+        number = _rank_of(path, dumps)
         try:
             dump = _read(path)
-            groups = {name: _group(name, each, keys) for name, each in dump.pg_config.items()}
+            configs |= {name: (_members(each), each.desc) for name, each in dump.pg_config.items()}
         except Exception as error:  # noqa: BLE001 - a damaged pickle can raise anything
             problem = printable(f"{path.name} is no readable flight-recorder dump ({str(error)[:120] or 'cut short'})")
             tick.notices[f"dump {number}"] = f"{problem}, so rank {number} is out of view. Copy it again."
-            continue
-        tick.at_us = max([tick.at_us, *(each.time_created_ns // 1000 for each in dump.entries)])
-        _add_rank(tick, number, dump, groups)
-    if not tick.facts:
+        else:
+            dumps[number] = dump
+    if not dumps:
         raise UserError(next(iter(tick.notices.values())))
-    world = 1 + max(
-        each for facts in tick.facts for each in (facts.rank, *(group.ranks[-1][1] for group in facts.groups))
-    )
-    for facts in tick.facts:
-        facts.world_size = world
+    world = 1 + max([*dumps, *(max(members, default=0) for members, _ in configs.values())])
+    groups = _groups(dumps, configs, world)
+    for number, dump in sorted(dumps.items()):
+        tick.facts.append(
+            RankFacts(number, world_size=world, groups=[each for each in groups.values() if number in each.members])
+        )
+        _add_rank(tick, number, dump, groups)
     return [tick]
 
 
-def _rank_of(path: Path, taken: list[int]) -> int:
+def _groups(dumps: dict[int, _Dump], configs: dict[str, tuple[list[int], str]], world: int) -> dict[str, Group]:
+    """Gloo's dumps do not list a group's ranks by its name, so there they are those that have used it."""
+    used: defaultdict[tuple[str, str], set[int]] = defaultdict(set)
+    for number, dump in dumps.items():
+        for entry in dump.entries:
+            used[entry.process_group].add(number)
+    known = {name: (range(world) if about == "default_pg" else ranks, about) for (name, about), ranks in used.items()}
+    listed = {name: each for name, each in configs.items() if name and each[0]}
+    return {
+        name: Group(
+            key, printable(name), to_ranges(ranks), description=printable(about)[:60] * (about not in _NO_NAMES)
+        )
+        for key, (name, (ranks, about)) in enumerate({**known, **listed}.items(), 1)
+    }
+
+
+def _rank_of(path: Path, taken: Container[int]) -> int:
     if (found := _RANK.search(path.name)) is None:
         raise UserError(f"{printable(str(path))}: a dump's name must end in its rank, as torch writes it. Rename it.")
     if int(found[1]) in taken:
@@ -120,12 +140,11 @@ def _read(path: Path) -> _Dump:
     return msgspec.convert(plain, _Dump, strict=False)
 
 
-def _group(name: str, config: _Config, keys: dict[str, int]) -> Group:
+def _members(config: _Config) -> list[int]:
     ranks = msgspec.json.decode(config.ranks, type=list[int]) if isinstance(config.ranks, str) else config.ranks
     if ranks and not 0 <= min(ranks) <= max(ranks) < _MOST_RANKS:
         raise ValueError("a group has ranks that no job has")
-    description = "" if config.desc in ("undefined", "default_pg") else printable(config.desc)[:60]
-    return Group(keys.setdefault(name, len(keys) + 1), printable(name), to_ranges(ranks), "nccl", None, description)
+    return ranks
 
 
 def _add_rank(tick: Tick, number: int, dump: _Dump, groups: dict[str, Group]) -> None:
@@ -133,8 +152,7 @@ def _add_rank(tick: Tick, number: int, dump: _Dump, groups: dict[str, Group]) ->
     oldest: dict[int, tuple[Sync, _Entry]] = {}
     messages: list[tuple[Sync, _Entry]] = []
     for entry in dump.entries:
-        if (group := groups.get(entry.process_group[0])) is None:
-            continue
+        group = groups[entry.process_group[0]]
         sync = Sync(group.key, entry.collective_seq_id, op_of(entry.profiling_name))
         pending = not entry.retired and entry.state != "completed"
         if entry.is_p2p:
@@ -152,6 +170,5 @@ def _add_rank(tick: Tick, number: int, dump: _Dump, groups: dict[str, Group]) ->
         Frame(printable(each.filename), each.line, printable(each.name), not is_installed(each.filename))
         for each in (first[1].frames if first else ())
     ]
-    tick.facts.append(RankFacts(number, groups=[each for each in groups.values() if each.ranks]))
     tick.ranks.append(RankTick(number, now=now, entered=list(entered.values())))
     tick.flights.append(Flight(number, [sync for sync, _ in oldest.values()], own_frame(frames)))

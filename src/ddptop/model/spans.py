@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from operator import add
 
 from ..wire import codes
 from ..wire.codes import PAUSE_FLOOR_US
@@ -88,12 +87,19 @@ def _follow_evaluation(rank: RankState, us: Sequence[int], inferences: int) -> N
     if us[codes.BACKWARD] or (us[codes.FORWARD] and not inferences):
         rank.inferring = (0, 0, 0)
         return
-    calls, held_us, compute_us = map(add, rank.inferring, (inferences, sum(us), us[codes.FORWARD]))
+    calls, held_us, compute_us = (
+        rank.inferring[0] + inferences,
+        rank.inferring[1],
+        rank.inferring[2] + us[codes.FORWARD],
+    )
+    # The pause that ends a span may be the first of what follows the evaluation.
+    after_us = sum(us) - us[codes.FORWARD] if _is_pause(us, 0, inferences) or not inferences else 0
+    held_us += sum(us) - after_us
     if calls >= _EVALUATION_CALLS and inferences:
         rank.evaluation_us += held_us
         rank.evaluation_compute_us += compute_us
         held_us = compute_us = 0
-    rank.inferring = calls, held_us, compute_us
+    rank.inferring = calls, held_us + after_us, compute_us
 
 
 def _count_pauses(rank: RankState) -> None:

@@ -77,7 +77,7 @@ def headline(diagnosis: Diagnosis, width: int, most: int = 3) -> list[Text]:
         worst = diagnosis.findings[0]
         return wrapped(worst.summary, width, badge(worst), "bold" if worst.reaches("warning") else "", most)
     if not snapshot.job.can.see_time:
-        text = "No verdict: these dumps show no rank that others wait for."
+        text = "No verdict: " + [*blind_spots(snapshot), "these dumps show no rank that others wait for."][0]
     elif not snapshot.ranks:
         text = "No rank was seen." if snapshot.ended else "Waiting for the job to import torch and begin."
     elif not snapshot.whole.wall_us and not snapshot.job.can.time_phases:

@@ -11,6 +11,8 @@ from ..model.snapshot import Snapshot
 def blind_spots(snapshot: Snapshot) -> list[str]:
     """What could hide a fault, so that having no finding is no verdict."""
     spots = [waiting.sentence] if (waiting := rendezvous.unfilled(snapshot)) and not waiting.hung else []
+    if not snapshot.job.can.see_time and not any(rank.waiting for rank in snapshot.ranks.values()):
+        spots.append("These dumps show no unfinished collective, and they say nothing of speed.")
     keys = sorted({key for rank in snapshot.ranks.values() for key in rank.facts.untimed if key in snapshot.uses})
     if names := ", ".join(list(dict.fromkeys(snapshot.uses[key].label for key in keys))[:4]):
         spots.append(

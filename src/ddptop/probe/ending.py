@@ -39,18 +39,19 @@ def install() -> None:
     atexit.register(guarded(_FEATURE, _at_exit))
     wrap(_FEATURE, Target("multiprocessing.process", "BaseProcess.run"), lambda args, kwargs: True, _process_ran)
     wrap(_FEATURE, private.SPAWN_JOIN, lambda args, kwargs: args[0], lambda each, _: _tell(private.spawned(each)))
-    after_import(private.ELASTIC_POLL.module, guarded(_FEATURE, _hook_torchrun))
+    after_import(private.ELASTIC, guarded(_FEATURE, _hook_torchrun))
 
 
 def _hook_torchrun() -> None:
-    wrap(_FEATURE, private.ELASTIC_POLL, lambda args, kwargs: args[0], lambda each, _: _tell(private.launched(each)))
+    for target in private.ELASTIC_REAPS:
+        wrap(_FEATURE, target, lambda args, kwargs: args[0], lambda each, _: _tell(private.launched(each)))
 
 
 def _tell(exit_codes: list[tuple[int, int | None]]) -> None:
     """Only its parent learns how a process ended."""
     for pid, code in exit_codes:
-        if code is not None:
-            with ignoring(OSError), open(_path(pid, EXIT_SUFFIX), "w") as file:
+        if code is not None and not os.path.exists(path := _path(pid, EXIT_SUFFIX)):
+            with ignoring(OSError), open(path, "w") as file:
                 file.write(str(code))
 
 

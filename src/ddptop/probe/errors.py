@@ -13,7 +13,11 @@ _FRAMES = 48
 
 
 def describe(error: BaseException) -> dict[str, Any]:
-    parts = [each if type(each) is str else repr(each) for each in error.args if type(each) in (str, int, float)]
+    parts = [
+        repr(each) if type(each) is int else str.__str__(each)
+        for each in error.args
+        if type(each) is int or issubclass(type(each), str)
+    ]
     if isinstance(error, OSError) and type(error.filename) is str:
         parts.append(error.filename)
     frames = [

@@ -67,7 +67,8 @@ MAP_FETCH = Target(f"{_LOADER_PARTS}.fetch", "_MapDatasetFetcher.fetch")
 ITERABLE_FETCH = Target(f"{_LOADER_PARTS}.fetch", "_IterableDatasetFetcher.fetch")
 WORKER_CHECK = Target(f"{_LOADER_PARTS}.signal_handling", "_error_if_any_worker_fails")
 SPAWN_JOIN = Target("torch.multiprocessing", "ProcessContext.join")
-ELASTIC_POLL = Target("torch.distributed.elastic.multiprocessing.api", "SubprocessContext._poll")
+ELASTIC = "torch.distributed.elastic.multiprocessing.api"
+ELASTIC_REAPS = (Target(ELASTIC, "SubprocessContext._poll"), Target(ELASTIC, "SubprocessContext._close"))
 PROFILER_STARTS = (Target(_PROFILER, "_prepare_profiler"), Target(_PROFILER, "_enable_profiler"))
 PROFILER_STOP = Target(_PROFILER, "_disable_profiler")
 

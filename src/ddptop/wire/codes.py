@@ -36,6 +36,7 @@ UNMATCHED_OPS = frozenset({"rendezvous", "send", "recv", "wait"})
 MESSAGE_OPS = frozenset({"send", "recv"})
 TAG_SHIFT = 40  # a message's number has its count below this bit, and its tag above
 
+ENDED_HUNG = 75  # the exit code under --end-hung-after: EX_TEMPFAIL, try again
 PAUSE_FLOOR_US = 3000  # shorter gaps on the host are any loop's overhead, or the scheduler's
 
 # Span flags.
