@@ -43,12 +43,12 @@ def printed(output):
     return [line for line in output.splitlines() if line and "[Gloo]" not in line and "peer ranks" not in line]
 
 
-def until(condition, what="a condition", patience_s=PATIENCE_S):
+def until(condition, what="a condition", patience_s=PATIENCE_S, every_s=0.1):
     """The condition's first true value."""
     deadline = time.monotonic() + patience_s
     while not (value := condition()):
         assert time.monotonic() < deadline, f"gave up waiting for {what}"
-        time.sleep(0.1)
+        time.sleep(every_s)
     return value
 
 
@@ -119,7 +119,7 @@ class Sandbox:
         return process
 
     def report_when(self, condition, target="job", what="the report"):
-        return until(lambda: condition(report := self.report(target)) and report, what)
+        return until(lambda: condition(report := self.report(target)) and report, what, every_s=0.7)
 
     def read(self, name):
         return (self.folder / name).read_text(errors="replace")

@@ -1,9 +1,10 @@
 """Real jobs with loops of their own, each with the right answer in its docstring."""
 
 import re
+from pathlib import Path
 
 import pytest
-from harness import forking, until, warnings_of
+from harness import SOAK, forking, line_of, until, warnings_of
 from score_cases import FOLDER, answer_of
 
 # For each: the finding, what its sentences must say, and some of its evidence.
@@ -21,6 +22,8 @@ FINISHING = {
     "copy_on_read": ("memory/growth", "Annotations.records holds 200,000", {}),
     "open_files": ("memory/open-files", "clone()", {"limit": 256}),
 }
+# `make soak` runs them all. Without it, the faults that all ranks share are in one job.
+IN_CI = ("get_batch", "prefetch_thread", "slow_sampler", "rank0_eval", "copy_on_read")
 PARTING = "hang/mismatched-collective"
 HANGING = {
     "error_in_cleanup": (
@@ -56,7 +59,7 @@ def assert_is_the_answer(report, name, label, said, evidence):
     return found
 
 
-@pytest.mark.parametrize("name", FINISHING)
+@pytest.mark.parametrize("name", FINISHING if SOAK else IN_CI)
 def test_the_final_report_has_the_cause_the_ranks_and_the_line(sandbox, name):
     report = sandbox.record(forking(script_of(name)), exit_code=int(name == "open_files"))
     found = assert_is_the_answer(report, name, *FINISHING[name])
@@ -68,6 +71,14 @@ def test_the_final_report_has_the_cause_the_ranks_and_the_line(sandbox, name):
         assert all(rank["seconds"]["data_wait"] > 3 * rank["seconds"]["host"] for rank in report["ranks"])
 
 
+def test_faults_that_all_ranks_share_are_each_found_at_their_line(sandbox):
+    report = sandbox.record(forking(job := Path(__file__).with_name("shared_faults_job.py")), exit_code=1)
+    lines = {each["cause"]: each["where"] and each["where"]["line"] for each in warnings_of(report)}
+    for cause in ("bypassed-ddp", "anomaly", "across-workers", "open-files"):
+        assert lines[cause] == line_of(job, cause)
+    assert "crash" not in [each["code"] for each in report["findings"]]
+
+
 @pytest.mark.parametrize("name", HANGING)
 def test_a_hang_says_why(sandbox, name):
     sandbox.start(forking(script_of(name)))
@@ -75,7 +86,7 @@ def test_a_hang_says_why(sandbox, name):
     assert_is_the_answer(sandbox.report(sandbox.recording()), name, *HANGING[name])
 
 
-@pytest.mark.parametrize("name", ["healthy_local_sgd", "healthy_evaluation"])
+@pytest.mark.parametrize("name", ["healthy_local_sgd", *["healthy_evaluation"] * SOAK])
 def test_what_only_looks_like_those_faults_is_none(sandbox, name):
     report = sandbox.record(forking(script_of(name)))
     assert not [each for each in warnings_of(report) if each["code"] in ("unsynced-gradients", "host-pause", "hang")]

@@ -20,6 +20,22 @@ def test_a_batchs_size_is_that_of_all_its_tensors():
     assert batches.elements([labels, tokens]) == batches.elements({"y": labels, "x": Hostile([tokens, "a"])}) == 404
 
 
+@pytest.mark.parametrize(
+    ("batch", "volume"),
+    [
+        ([torch.ones(4), torch.ones(4, 3, 8, 8)], (4, 0)),
+        ({"mask": torch.ones(4, 9), "input_ids": torch.ones(4, 9, dtype=torch.long)}, (4, 36)),
+        (((torch.ones(2, 5, dtype=torch.long),), {}), (2, 10)),
+        (torch.ones(7, dtype=torch.long), (7, 0)),
+        (torch.ones(()), (0, 0)),
+        ([], (0, 0)),
+        ({"input_ids": ["text"]}, (0, 0)),
+    ],
+)
+def test_samples_and_tokens_are_those_that_a_batch_shows(batch, volume):
+    assert batches.volume(batch) == volume
+
+
 def shrunk():
     tensor = torch.ones(1 << 24)
     tensor.untyped_storage().resize_(8)

@@ -21,7 +21,7 @@ def test_many_epochs_leak_no_files_descriptors_threads_or_memory(sandbox):
     def at_rest(name, steps):
         until(lambda: name in sandbox.read("job.out"), name, 4 * PATIENCE_S)
         report = sandbox.report_when(lambda report: report["ranks"] and report["ranks"][0]["steps"] == steps)
-        until(lambda: len(list(sandbox.runtime.glob("*/[0-9]*"))) == 2, "the rank's ring and FIFO to be all")
+        until(lambda: len(list(sandbox.runtime.glob("*/[0-9]*"))) == 3, "the rank's own three files to be all")
         return psutil.Process(report["ranks"][0]["pid"]), sandbox.collector()
 
     def held(process):

@@ -100,6 +100,7 @@ def diagnose(snapshot: Snapshot) -> Diagnosis:
             not (each.code == "crash" and each.reaches("warning")) and "exception" not in each.evidence,
             each.code != "hang",
             -SEVERITIES.index(each.severity),
+            each.code in ("slow-start", "slowing-down", "crash"),  # among equals, these only add to the others
             not each.ranks,  # among equals, what somebody can mend comes first
             -(each.recent_cost or each.cost or 0),
         )

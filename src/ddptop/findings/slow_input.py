@@ -134,6 +134,8 @@ def _shares_the_blame(cost: Slowdown, member: _Member, worst: _Member) -> bool:
     """A shorter wait counts only if it holds other ranks up, and does not merely overlap the worst one."""
     share = member[2].wait_us / worst[2].wait_us
     caused_us, worst_caused_us = (cost.period.tallies[each[0].number].caused_us for each in (member, worst))
+    waiter = cost.period.tallies[worst[0].number]
+    caused_us -= waiter.peer_us - waiter.steady_peer_us  # in warm-up, as for a compile, which is no wait for data
     return share >= 2 / 3 or (share >= 1 / 3 and 3 * caused_us >= worst_caused_us > 0)
 
 

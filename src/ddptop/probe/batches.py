@@ -42,7 +42,7 @@ def volume(batch: Any) -> tuple[int, int]:
         if type(batch) is torch.Tensor:
             shape = batch.shape
             is_ids = len(shape) == 2 and shape[1] > 1 and batch.dtype in _IDS
-            return shape[0] if shape else 0, shape[0] * shape[1] * is_ids
+            return shape[0] if shape else 0, shape[0] * shape[1] if is_ids else 0
         kind = type(batch)
         if (parts := batch if kind is list or kind is tuple else _parts(batch)) is None:
             break

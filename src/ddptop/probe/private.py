@@ -284,7 +284,7 @@ def pass_length(iterator: Any) -> int | None:
     sampler = iterator._index_sampler
     kinds = {type(each) for each in (sampler, getattr(sampler, "sampler", sampler))}
     known = all(each.__module__.startswith("torch.utils.data.") and hasattr(each, "__len__") for each in kinds)
-    with ignoring(TypeError):  # the dataset has none
+    with ignoring(TypeError), unobserved():  # the dataset may have none
         return len(sampler) if known else None
     return None
 
