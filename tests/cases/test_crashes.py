@@ -38,13 +38,14 @@ def test_the_first_failure_leads_the_first_screen_and_fails_a_check(sandbox):
         ("segv", "signal", "in native code", "SIGSEGV"),
         ("abort", "signal", "aborts", "SIGABRT"),
         ("kill", "signal", "calls the model", "SIGKILL"),
-        ("exit", "exit", None, "code 3"),
+        ("exit", "exit", "exits", "sys.exit(3)"),
+        ("logged", "exception", "is logged", "ValueError"),
     ],
 )
 def test_each_way_to_fail_has_its_rank_and_line(sandbox, how, cause, marker, said):
     found = only_warning(sandbox.record(forking(CRASH, how), exit_code=1))
     assert (found["cause"], found["ranks"], said in found["summary"]) == (cause, [1], True), found
-    assert (found["where"] and found["where"]["line"]) == (marker and line_of(CRASH, marker))
+    assert found["where"]["line"] == line_of(CRASH, marker)
 
 
 def test_a_timeout_blames_the_rank_that_was_waited_for(sandbox):

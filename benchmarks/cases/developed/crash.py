@@ -39,7 +39,12 @@ class Failing(Net):
             if HOW == "kill":
                 os.kill(os.getpid(), signal.SIGKILL)
             if HOW == "exit":
-                sys.exit(3)
+                sys.exit(3)  # exits
+            if HOW == "logged":
+                try:
+                    int("nan")  # is logged
+                except ValueError:
+                    sys.exit(1)
         return super().forward(x)
 
 

@@ -83,8 +83,10 @@ def _kind(snapshot: Snapshot, rank: Rank, first: Rank) -> str:
             return _TIMED_OUT if _TIMEOUT.search(error.message) else _VICTIM
         if "killed by signal: Terminated" in error.message:
             return _ENDED
-    if death.fatal and error:
-        return _ENDED if error.type == "KeyboardInterrupt" else _OWN
+    if error and error.type == "KeyboardInterrupt":
+        return _ENDED
+    if error and (death.fatal or (code is None and snapshot.exit_code)):
+        return _OWN
     if code in _ENDING or (code == -9 and rank.life.died_us - first.life.died_us > _BY_THE_LAUNCHER_US):
         return _ENDED
     waited = rank.life.waited
@@ -144,7 +146,10 @@ def _failure(snapshot: Snapshot, alike: list[Rank]) -> Finding:
     frames = error.frames if error else death.frames or _recent_stack(rank)
     where, code = own_frame(frames), death.exit_code
     evidence: dict[str, object] = {"host": rank.host, "step": rank.steps, "exit_code": code}
-    if error:
+    if error and error.type == "SystemExit":
+        cause, how = "exit", f"it called sys.exit({error.message[:200]}){words.at(where)}"
+        fix = "Read its last output."
+    elif error:
         evidence["exception"] = {"type": error.type, "message": error.message}
         in_worker = f"its worker {error.worker} raised " if error.worker >= 0 else ""
         cause, how = (
@@ -177,7 +182,7 @@ def _failure(snapshot: Snapshot, alike: list[Rank]) -> Finding:
             "exit",
             f"it exited{'' if code is None else f' with code {code}'}, with no error that Python reported",
         )
-        fix = "Read its last output, and look for sys.exit() or os._exit()."
+        fix = "Read its last output, and look for os._exit() or a SystemExit."
     evidence["traceback"] = [
         {"file": each.file, "line": each.line, "function": each.function, "source": each.source or None}
         for each in [each for each in frames if each.user or each is frames[0]][:_FRAMES_TOLD]

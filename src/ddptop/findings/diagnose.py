@@ -74,7 +74,9 @@ class Diagnosis:
 
     @property
     def wall_time(self) -> WallTime | None:
-        return wall_time(self.snapshot, hung=any(each.code == "hang" for each in self.findings))
+        return wall_time(
+            self.snapshot, hung=any(each.code == "hang" or each.cause == "timeout" for each in self.findings)
+        )
 
     @property
     def state(self) -> str:
@@ -83,6 +85,10 @@ class Diagnosis:
             return "unknown" if snapshot.exit_code is None else "failed" if snapshot.exit_code else "finished"
         if any(each.code == "hang" for each in self.findings):
             return "hung"
+        if any("victims" in each.evidence for each in self.findings) and not any(
+            each.now for each in snapshot.ranks.values()
+        ):
+            return "failed"  # and its launcher goes on, to start it again
         if snapshot.age_us > STALE_US:
             return "unknown"
         return "running" if snapshot.whole.wall_us else "unknown" if not snapshot.job.can.time_phases else "starting"
@@ -146,7 +152,8 @@ def _with_the_crash_explained(snapshot: Snapshot, findings: list[Finding]) -> li
     rest = [each for each in findings if each is not failure]
     hung = next((each for each in rest if each.code == "hang"), None)
     if hung and (hung.cause != "rank-stopped" or "exited" not in hung.summary or not failure.ranks):
-        return rest
+        said = " The timeout then ended the job." * (failure.cause == "timeout")
+        return [replace(each, summary=each.summary + said) if each is hung else each for each in rest]
     for each in rest:
         if (
             each.code == "memory"

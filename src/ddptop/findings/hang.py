@@ -205,8 +205,8 @@ def _away(still: Standstill, absent: list[Position]) -> _Verdict | None:
     return _Verdict(
         "missing-rank",
         frozen,
-        f"{words.ranks_do([each.rank for each in frozen], 'is', 'are')} frozen{words.at(first.where) or ' elsewhere'}, "
-        "and never reached the call that others wait in.",
+        f"{words.ranks_do([each.rank for each in frozen], 'is', 'are')} frozen{words.at(first.where) or ' elsewhere'}"
+        f"{f' while {first.doing}' if first.doing else ''}, and never reached the call that others wait in.",
         f"It waits for input{words.at(first.where)}, and no thread or child process is at work on any. If the producer "
         "has died, its error is in the output: pass such errors through the queue, and raise them here."
         if first.role == roles.UNFED

@@ -42,6 +42,7 @@ def wall_time(snapshot: Snapshot, hung: bool) -> WallTime | None:
     hung_from_us = still.at_us - max(each.for_us for each in still.positions) if still else end_us
     hung_us = 0 if still is None else min(still.for_us, end_us - hung_from_us)
     worked_us = max((rank.life.worked_us for rank in begun), default=end_us) if over and not still else hung_from_us
+    worked_us = worked_us if still else snapshot.failed_us or worked_us
     began_us = max(launch_us, min(began_us, hung_from_us))
     worked_us = min(max(worked_us, began_us), end_us - hung_us)
     first_step_us = min(worked_us - began_us, round(_mean([sum(_in_warm_up_us(snapshot, each)) for each in begun])))

@@ -135,6 +135,13 @@ class Snapshot:
         return max((rank.steps for rank in self.ranks.values()), default=0)
 
     @cached_property
+    def failed_us(self) -> int | None:
+        """If a rank has failed: when the first rank last computed. What the others did after that was in vain."""
+        lives = [rank.life for rank in self.ranks.values()]
+        failed = self.exit_code != 0 and any(each.death and each.death.exit_code != 0 for each in lives)
+        return min((each.worked_us for each in lives if each.worked_us), default=None) if failed else None
+
+    @cached_property
     def uses(self) -> dict[int, mesh.GroupUse]:
         """By group: what it is for, and its traffic."""
         keys, replicas = self.traffic.keys, {rank.facts.replicas for rank in self.ranks.values()}

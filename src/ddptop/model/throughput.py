@@ -25,7 +25,8 @@ def throughput(snapshot: Snapshot, period: Period) -> Throughput:
     for rank in _readers(snapshot):
         tally = period.tallies[rank.number]
         start_up_us = sum(tally.phases_us[each] - tally.steady_phases_us[each] for each in _START_UP)
-        pace = (tally.steps or tally.batches) / max(1, sum(tally.phases_us) - start_up_us) * 1e6
+        total_us = min(sum(tally.phases_us), (snapshot.failed_us or snapshot.at_us) - rank.life.began_us)
+        pace = (tally.steps or tally.batches) / max(1, total_us - start_up_us) * 1e6
         for at, count in enumerate((rank.life.volume or ())[:2]):
             rates[at] += count / max(1, rank.steps or rank.batches or 0) * pace
     return Throughput(rates[0] or None, rates[1] or None, _epoch_left_s(snapshot, period))

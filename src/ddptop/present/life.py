@@ -58,7 +58,12 @@ def sentences(diagnosis: Diagnosis) -> list[tuple[str, str]]:
         return []
     gpu_hours = f", or {units.significant(time.total_us * gpus / 3.6e9)} GPU-hours" if (gpus := _gpus(snapshot)) else ""
     goodput = units.share(time.useful_us, time.total_us)
-    said = [("Wall time", f"{words.duration(time.total_us)}{gpu_hours}, with a goodput of {goodput}: {_parts(time)}.")]
+    said = [
+        (
+            "Wall time",
+            f"{words.duration(time.total_us)}{gpu_hours}, of which {goodput} computing steps (goodput): {_parts(time)}.",
+        )
+    ]
     if start_up := start_up_parts(snapshot):
         said.append(("Start-up", f"{_listed(start_up.parts_us, sum(start_up.parts_us.values()))}."))
     if own := rates(snapshot, snapshot.whole):

@@ -40,7 +40,7 @@ def notices_of(snapshot: Snapshot, others: Sequence[str] = ()) -> list[str]:
         f"ddptop failed in {what}, so findings may be missing ({error}). DDPTOP_LOG=FILE gives the details."
         for what, error in snapshot.failures.items()
     ]
-    notices += blind_spots(snapshot)
+    notices += blind_spots(snapshot) + snapshot.job.endings[::-1]
     if not snapshot.ranks and snapshot.ended and snapshot.job.can.see_inside:
         notices.append(
             "Saw no ranks: no process of the command ran a PyTorch model, DataLoader or process group "

@@ -11,7 +11,9 @@ import fcntl
 import os
 import signal
 import sys
+import traceback
 from time import monotonic_ns
+from types import BuiltinFunctionType
 from typing import Any
 
 from ..wire.debug import ignoring
@@ -36,6 +38,7 @@ class _Faults:
 def install() -> None:
     guard.witnesses.append(guarded(_FEATURE, _passing))
     rank.openings.append(guarded(_FEATURE, _catch_faults))
+    rank.openings.append(guarded(_FEATURE, _hook_exit))
     atexit.register(guarded(_FEATURE, _at_exit))
     wrap(_FEATURE, Target("multiprocessing.process", "BaseProcess.run"), lambda args, kwargs: True, _process_ran)
     wrap(_FEATURE, private.SPAWN_JOIN, lambda args, kwargs: args[0], lambda each, _: _tell(private.spawned(each)))
@@ -69,6 +72,23 @@ def _at_exit() -> None:
         _post(error, fatal=True)
 
 
+def _hook_exit() -> None:
+    if isinstance(sys.exit, BuiltinFunctionType):
+        wrap(_FEATURE, Target("sys", "exit"), _before_exit)
+
+
+def _before_exit(args: tuple[Any, ...], kwargs: object) -> None:
+    """Many a job logs its error and exits by itself. One that exits in a signal handler was told to."""
+    if not args or args[0] is None or (type(args[0]) is int and not args[0]) or not rank.is_training_thread():
+        return
+    if any(frame.f_code in guard.signal_handlers() for frame, _ in traceback.walk_stack(sys._getframe())):
+        _post(KeyboardInterrupt(), fatal=False)
+    elif (error := sys.exc_info()[1]) is not None:
+        _post(error, fatal=False)
+    elif (rank.facts.get("raised") or {}).get("progress") != rank.steps:
+        _post(SystemExit(*args), fatal=False)
+
+
 def _process_ran(token: bool, result: object) -> None:
     """mp.spawn turns an error into an exit."""
     error = sys.exc_info()[1] if result is RAISED else None
@@ -83,7 +103,9 @@ def _post(error: BaseException, fatal: bool) -> None:
     described, earlier = errors.describe(error), rank.facts.get("raised")
     if not fatal:  # its traceback has yet to reach the callers
         outer = frames_of(sys._getframe(), 48)
-        described["frames"] += [each for each in outer if each not in described["frames"][-1:]]
+        described["frames"] += [
+            each for each in outer if each[::2] not in [own[::2] for own in described["frames"][-1:]]
+        ]
     same = earlier and earlier["id"] == id(error) and earlier["error"]["message"] == described["message"]
     at_ns = earlier["at_ns"] if earlier and same else monotonic_ns()
     progress = rank.steps

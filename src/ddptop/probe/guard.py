@@ -42,14 +42,19 @@ def witness(error: BaseException) -> None:
         each(error)
 
 
-def raise_if_theirs(error: BaseException) -> None:
-    """A signal handler's exception surfaces in whatever code is running, and belongs to the job."""
+def signal_handlers() -> set[object]:
+    """The code of each of the job's."""
     handlers: list[Any] = [signal.getsignal(number) for number in signal.valid_signals()]
-    codes = set()
+    codes: set[object] = set()
     for handler in filter(callable, handlers):
         handler = getattr(handler, "func", handler)  # functools.partial
         codes.add(getattr(handler, "__code__", None) or getattr(type(handler).__call__, "__code__", None))
-    trace = error.__traceback__
+    return codes
+
+
+def raise_if_theirs(error: BaseException) -> None:
+    """A signal handler's exception surfaces in whatever code is running, and belongs to the job."""
+    trace, codes = error.__traceback__, signal_handlers()
     while trace is not None:
         if trace.tb_frame.f_code in codes:
             raise error

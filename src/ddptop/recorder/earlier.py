@@ -14,17 +14,20 @@ from ..playback.recorded import Recorded
 from ..recording.reader import Recording
 from ..wire.samples import Tick, WallTime
 
+_ENDINGS = 3
+
 
 @dataclass
 class Earlier:
     time: WallTime | None = None
     ended_us: int = 0  # until the next attempt's launch is known
+    endings: tuple[str, ...] = ()
 
     @staticmethod
     def of_recording(job: Job, resumed: Model) -> Earlier:
         """For a job that was started again into the same folder, on this node or another."""
         if resumed.state.job is not None:
-            return Earlier(resumed.state.job.earlier)
+            return Earlier(resumed.state.job.earlier, 0, tuple(resumed.state.job.endings))
         recording = Recording(Path(job.recording)) if job.recording and job.attempt else None
         attempts = [each for each in recording.attempts() if each < job.attempt] if recording else []
         if recording is None or not attempts:
@@ -37,17 +40,22 @@ class Earlier:
     @staticmethod
     def _after(model: Model) -> Earlier:
         diagnosis = diagnose(model.snapshot())
-        return Earlier(diagnosis.wall_time, wall_time.bounds_us(diagnosis.snapshot)[1])
+        snapshot, number = diagnosis.snapshot, diagnosis.snapshot.attempt
+        fatal = [
+            each for each in diagnosis.findings[:1] if each.code in ("crash", "hang") or "victims" in each.evidence
+        ]
+        own = [f"Attempt {number}: {each.summary} `--attempt {number}` has more." for each in fatal]
+        return Earlier(diagnosis.wall_time, wall_time.bounds_us(snapshot)[1], (*snapshot.job.endings, *own)[-_ENDINGS:])
 
     def tell(self, tick: Tick, model: Model) -> None:
         """Before the model takes the tick."""
         state = model.state
         if tick.attempt > state.attempt and state.at_us:
             ended = self._after(model)
-            self.time, self.ended_us = ended.time, ended.ended_us
+            self.time, self.ended_us, self.endings = ended.time, ended.ended_us, ended.endings
         elif self.time and self.ended_us and (tick.end or any(each.facts.start_up for each in state.ranks.values())):
             gap_us = max(0, wall_time.bounds_us(model.snapshot())[0] - self.ended_us)
             self.time, self.ended_us = self.time._replace(between_attempts_us=self.time.between_attempts_us + gap_us), 0
             tick.job = tick.job or state.job
         if tick.job is not None and self.time is not None:
-            tick.job = replace(tick.job, earlier=self.time)
+            tick.job = replace(tick.job, earlier=self.time, endings=list(self.endings))

@@ -439,6 +439,7 @@ class JobFacts:
     source: str = "probe"  # or "outside", "trace" or "dumps"
     command: list[str] = field(default_factory=list)  # with secrets masked
     earlier: WallTime | None = None  # up to this attempt's launch
+    endings: list[str] = field(default_factory=list)  # how the latest of those attempts failed
 
     @property
     def can(self) -> Abilities:
