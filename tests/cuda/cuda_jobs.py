@@ -4,14 +4,14 @@ import re
 from pathlib import Path
 
 import truth
-from harness import finding, torchrun, warnings_of
+from harness import finding, forking, torchrun, warnings_of
 
 HERE = Path(__file__).parent
 PLANTED, LOOPS = HERE / "planted.py", HERE / "loops.py"
 
 
 def planted(flags=""):
-    return torchrun(2, PLANTED, *flags.split())
+    return forking(PLANTED, *flags.split())
 
 
 def loop(scenario):

@@ -1,4 +1,4 @@
-"""DDP on NCCL with known GPU time, and a fault on request. Run it under torchrun; see --help."""
+"""DDP on NCCL with known GPU time, and a fault on request. Run it on two ranks; see --help."""
 
 import argparse
 import contextlib

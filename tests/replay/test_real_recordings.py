@@ -88,5 +88,7 @@ def test_an_elastic_restart_is_a_new_attempt(sandbox):
         (0, [12, 12]),
         (1, [7, 7]),
     ]
-    assert latest["job"]["state"] == "finished"
+    assert (first["job"]["state"], latest["job"]["state"]) == ("failed", "finished")
+    assert any(each.startswith("Attempt 0: Rank") for each in latest["notices"])
+    assert latest["job"]["seconds"]["wall"] > first["job"]["seconds"]["wall"]
     assert "It has: 0, 1" in sandbox.ddptop("report", sandbox.recording(), "--attempt", 2).stderr

@@ -77,9 +77,8 @@ class HangLimit:
                 self._order.write_text(os.urandom(8).hex())
         state = self._live.model.state
         self._obeyed, self._ended_attempt = self._read_order(), state.attempt
-        say(
-            f"ending the job's ranks, which have hung for {words.duration(state.standstill.for_us if state.standstill else 0)}."
-        )
+        hung_us = state.standstill.for_us if state.standstill else 0
+        say(f"ending the job's ranks, which have hung for {words.duration(hung_us)}.")
         pids = [rank.facts.pid for rank in state.ranks.values() if rank.facts.pid]
         self._ending = threading.Thread(target=end_job, args=(self._live.job.pid, pids, self._variables), daemon=True)
         self._ending.start()

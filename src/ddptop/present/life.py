@@ -61,7 +61,7 @@ def sentences(diagnosis: Diagnosis) -> list[tuple[str, str]]:
     said = [
         (
             "Wall time",
-            f"{words.duration(time.total_us)}{gpu_hours}, of which {goodput} computing steps (goodput): {_parts(time)}.",
+            f"{words.duration(time.total_us)}{gpu_hours}, {goodput} of it computing (goodput): {_parts(time)}.",
         )
     ]
     if start_up := start_up_parts(snapshot):
