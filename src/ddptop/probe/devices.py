@@ -16,7 +16,7 @@ from ..wire.codes import FORWARD, GATHER, REPLICATE, SCATTER
 from . import graphs, stream_watch
 from .cuda_clock import CudaClock, capturing
 from .guard import guarded, wrap
-from .private import Target
+from .private import PROCESS_RUN, Target
 from .rank import rank
 
 _LAST_MARKS_S = 1.0
@@ -36,7 +36,10 @@ def install() -> None:
             lambda args, kwargs, phase=phase: _enter_data_parallel(args[0], phase),
             lambda token, result: rank.switch(FORWARD),
         )
-    atexit.register(guarded("the CUDA clock", _read_last_marks))
+    read_last_marks = guarded("the CUDA clock", _read_last_marks)
+    atexit.register(read_last_marks)
+    # A forked process runs no exit handler.
+    wrap("the CUDA clock", PROCESS_RUN, lambda args, kwargs: True, lambda token, result: read_last_marks())
 
 
 def observe_model(model: Any) -> None:

@@ -40,7 +40,7 @@ def install() -> None:
     rank.openings.append(guarded(_FEATURE, _catch_faults))
     rank.openings.append(guarded(_FEATURE, _hook_exit))
     atexit.register(guarded(_FEATURE, _at_exit))
-    wrap(_FEATURE, Target("multiprocessing.process", "BaseProcess.run"), lambda args, kwargs: True, _process_ran)
+    wrap(_FEATURE, private.PROCESS_RUN, lambda args, kwargs: True, _process_ran)
     wrap(_FEATURE, private.SPAWN_JOIN, lambda args, kwargs: args[0], lambda each, _: _tell(private.spawned(each)))
     after_import(private.ELASTIC, guarded(_FEATURE, _hook_torchrun))
 

@@ -66,6 +66,7 @@ FETCHER_INIT = Target(f"{_LOADER_PARTS}.fetch", "_BaseDatasetFetcher.__init__")
 MAP_FETCH = Target(f"{_LOADER_PARTS}.fetch", "_MapDatasetFetcher.fetch")
 ITERABLE_FETCH = Target(f"{_LOADER_PARTS}.fetch", "_IterableDatasetFetcher.fetch")
 WORKER_CHECK = Target(f"{_LOADER_PARTS}.signal_handling", "_error_if_any_worker_fails")
+PROCESS_RUN = Target("multiprocessing.process", "BaseProcess.run")
 SPAWN_JOIN = Target("torch.multiprocessing", "ProcessContext.join")
 ELASTIC = "torch.distributed.elastic.multiprocessing.api"
 ELASTIC_REAPS = (Target(ELASTIC, "SubprocessContext._poll"), Target(ELASTIC, "SubprocessContext._close"))
