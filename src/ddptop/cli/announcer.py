@@ -47,12 +47,10 @@ class Announcer:
 
     def conclude(self, diagnosis: Diagnosis) -> None:
         """The closing report has these, but whoever is notified does not see it."""
-        for finding in diagnosis.findings if self._notify else ():
-            if (
-                self._notify
-                and finding.reaches("warning")
-                and _key(finding, diagnosis.snapshot.attempt) not in self._told
-            ):
+        if self._notify is None:
+            return
+        for finding in diagnosis.findings:
+            if finding.reaches("warning") and _key(finding, diagnosis.snapshot.attempt) not in self._told:
                 self._notify(diagnosis, finding)
 
 

@@ -96,11 +96,8 @@ class Sampler:
             if others is None:
                 others = [raw for each in _repeated(lambda: questions.other_threads(rank), 0.5) for raw in each]
             behind = reader.behind(others) or reader.behind(self._children(rank, _recorded))
-        counts = reader.count(found, behind)
-        for (role, frame), count in counts.most_common()[_LINES_KEPT:]:
-            counts[role, frame] -= count
-            counts[role, None] += count
-        return [(role, frame and rank.sources.with_source(frame), n) for (role, frame), n in counts.items() if n]
+        top = roles.with_top_lines(reader.count(found, behind), _LINES_KEPT)
+        return [(role, frame and rank.sources.with_source(frame), count) for role, frame, count in top]
 
     def _children(self, rank: ProbedRank, take: Callable[[int], list[Raw]]) -> list[Raw]:
         """The stacks of the latest processes that it started, less the frames that they inherited."""

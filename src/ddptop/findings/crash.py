@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 
+from ..model.incidents import SLACK_US
 from ..model.snapshot import Rank, Snapshot
 from ..wire import codes
 from ..wire.frames import own_frame
@@ -132,6 +133,10 @@ def _how(rank: Rank) -> str:
     )
 
 
+def _told(error: Raised | None) -> dict[str, str] | None:
+    return {"type": error.type, "message": error.message} if error else None
+
+
 def _signal_name(number: int) -> str:
     return next((each.name for each in signal.Signals if each == number), f"signal {number}")
 
@@ -150,7 +155,7 @@ def _failure(snapshot: Snapshot, alike: list[Rank]) -> Finding:
         cause, how = "exit", f"it called sys.exit({error.message[:200]}){words.at(where)}"
         fix = "Read its last output."
     elif error:
-        evidence["exception"] = {"type": error.type, "message": error.message}
+        evidence["exception"] = _told(error)
         in_worker = f"its worker {error.worker} raised " if error.worker >= 0 else ""
         cause, how = (
             "exception",
@@ -203,6 +208,7 @@ def _failure(snapshot: Snapshot, alike: list[Rank]) -> Finding:
 
 
 _HOST_MEMORY_FIX = "Ask for more memory, or lower num_workers or prefetch_factor. Look for a list that keeps tensors."
+_UNSEEN_FIX = "Look at all nodes, with a shared --out folder."
 _KILLED_FIX = "The kernel counted no kill for lack of memory, so a person or a scheduler sent it."
 
 
@@ -210,7 +216,7 @@ def _recent_stack(rank: Rank) -> list[Frame]:
     """That of the stall in which it died."""
     own = [seen for seen in rank.stacks if seen.stack.worker < 0 and rank.life.died_us - seen.at_us < _LATELY_US]
     return next(
-        (seen.stack.frames for seen in reversed(own) if (seen.stall_us or 0) >= rank.life.worked_us - 100_000), []
+        (seen.stack.frames for seen in reversed(own) if (seen.stall_us or 0) >= rank.life.worked_us - SLACK_US), []
     )
 
 
@@ -239,7 +245,7 @@ def _timeout(snapshot: Snapshot, timed_out: list[Rank]) -> Finding:
     waited, error = waiter.life.waited, _death(waiter).error
     evidence: dict[str, object] = {
         "step": waiter.steps,
-        "exception": error and {"type": error.type, "message": error.message},
+        "exception": _told(error),
     }
     if waited is None or (error and waiter.life.died_us - waited.at_us > _LATELY_US):
         hidden = snapshot.unseen + snapshot.lost
@@ -249,11 +255,7 @@ def _timeout(snapshot: Snapshot, timed_out: list[Rank]) -> Finding:
             else "No rank was seen to be late."
         )
         summary = f"A collective timed out on rank {waiter.number}, {_when(waiter)}. {late}"
-        fix = (
-            "Look at all nodes, with a shared --out folder."
-            if hidden
-            else "Check the network, and the group's timeout."
-        )
+        fix = _UNSEEN_FIX if hidden else "Check the network, and the group's timeout."
         return Finding("crash", "timeout", "critical", summary, fix, evidence=evidence)
     first, group = snapshot.ranks[waited.ranks[0]], snapshot.groups.get(waited.sync.group)
     limit = f" after {words.duration(group.timeout_s * 1e6)}" if group and group.timeout_s else ""
@@ -276,7 +278,7 @@ def _lost_a_peer(snapshot: Snapshot, victim: Rank, finished: list[Rank]) -> Find
     said = f"a collective failed on rank {victim.number}, {_when(victim)}"
     evidence: dict[str, object] = {
         "step": victim.steps,
-        "exception": error and {"type": error.type, "message": error.message},
+        "exception": _told(error),
     }
     if finished and not hidden:
         numbers = sorted(rank.number for rank in finished)
@@ -287,7 +289,7 @@ def _lost_a_peer(snapshot: Snapshot, victim: Rank, finished: list[Rank]) -> Find
         f"The first failure may be among {words.ranks(hidden)}, out of view" if hidden else "No rank failed before it"
     )
     summary = f"{cause}: {said}{f' ({error.message[:160]})' if error else ''}."
-    fix = "Look at all nodes, with a shared --out folder." if hidden else "Check the network: run with NCCL_DEBUG=INFO."
+    fix = _UNSEEN_FIX if hidden else "Check the network: run with NCCL_DEBUG=INFO."
     return Finding(
         "crash",
         "exception",

@@ -21,7 +21,6 @@ _KINDS = (
     ("compile", "compile", causes.COMPILE, codes.COMPILE),
 )
 _WORTH_NAMING_US = 1_000_000
-_SAMPLED = 8  # ranks at most
 
 
 def check(snapshot: Snapshot) -> Iterator[Finding]:
@@ -98,7 +97,6 @@ def _finding(
     so_far = f" This pause has lasted {words.duration(rank.now.for_us)}." if paused and rank.now else ""
     how = words.times(*calls) if calls else f"{words.duration(lost_us)} in all"
     all_evaluate = role == roles.EVALUATION and len(culprits) == len(snapshot.ranks)
-    on_gpus = [number for number, each in snapshot.ranks.items() if each.habits]
     return Finding(
         "host-pause",
         name,
@@ -118,7 +116,7 @@ def _finding(
             **slowdown.stall_evidence(past),
         },
         recent_cost=cost.recent_cost,
-        suspects=[(each, -1, -1) for each in list(dict.fromkeys([rank.number, *culprits, *on_gpus]))[:_SAMPLED]],
+        suspects=slowdown.to_sample(snapshot, rank, culprits),
     )
 
 

@@ -10,8 +10,6 @@ from . import slowdown, words
 from .finding import Finding
 from .slowdown import Slowdown
 
-_SAMPLED = 8  # ranks at most
-
 
 def finding(snapshot: Snapshot, cost: Slowdown, waits_us: Mapping[int, int]) -> Finding:
     culprits = slowdown.leaders(waits_us, 0.5)
@@ -48,7 +46,6 @@ def finding(snapshot: Snapshot, cost: Slowdown, waits_us: Mapping[int, int]) -> 
             "or do less for each batch. A longer queue will not help."
         )
     waiting = slowdown.victims(cost.period, culprits)
-    on_gpus = [number for number, each in snapshot.ranks.items() if each.habits]
     return Finding(
         "slow-input",
         "no-workers" if inline else None,
@@ -68,5 +65,5 @@ def finding(snapshot: Snapshot, cost: Slowdown, waits_us: Mapping[int, int]) -> 
             **slowdown.stall_evidence(past),
         },
         recent_cost=cost.recent_cost,
-        suspects=[(each, -1, -1) for each in list(dict.fromkeys([rank.number, *culprits, *on_gpus]))[:_SAMPLED]],
+        suspects=slowdown.to_sample(snapshot, rank, culprits),
     )

@@ -21,6 +21,7 @@ REPEATED = 3
 LIVE_EVIDENCE_US = 3_000_000
 _FINAL_EVIDENCE_US = 300_000
 _CLEARLY_WORSE = 1.3
+_SAMPLED = 8  # ranks at most
 _LONG_US = 5_000_000
 _PAUSE_WIDTHS = (2, 4, 8, 64)  # in buckets, of which two double the length
 
@@ -154,6 +155,12 @@ def behind_a_lead(snapshot: Snapshot, rank: Rank, where: Frame | None) -> list[i
     own = line_shares(rank, phases).get(where, 0) if where else 0
     others = (each for each in snapshot.ranks.values() if each.habits and where and own)
     return [each.number for each in others if where and line_shares(each, phases).get(where, 0) >= max(0.5, 0.75 * own)]
+
+
+def to_sample(snapshot: Snapshot, worst: Rank, culprits: Iterable[int]) -> list[tuple[int, int, int]]:
+    """The suspects of a loss on the host: the culprits, and the ranks whose lead may hide the same from their GPUs."""
+    on_gpus = (number for number, each in snapshot.ranks.items() if each.habits)
+    return [(each, -1, -1) for each in list(dict.fromkeys([worst.number, *culprits, *on_gpus]))[:_SAMPLED]]
 
 
 def held_up_us(waits_us: Iterable[int]) -> int:

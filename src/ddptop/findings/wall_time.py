@@ -6,8 +6,7 @@ from operator import add
 from statistics import fmean
 from typing import NamedTuple
 
-from ..model.snapshot import Rank, Snapshot
-from ..wire import codes
+from ..model.snapshot import Snapshot
 from ..wire.samples import Frame, WallTime
 
 
@@ -45,7 +44,9 @@ def wall_time(snapshot: Snapshot, hung: bool) -> WallTime | None:
     worked_us = worked_us if still else snapshot.failed_us or worked_us
     began_us = max(launch_us, min(began_us, hung_from_us))
     worked_us = min(max(worked_us, began_us), end_us - hung_us)
-    first_step_us = min(worked_us - began_us, round(_mean([sum(_in_warm_up_us(snapshot, each)) for each in begun])))
+    first_step_us = min(
+        worked_us - began_us, round(_mean([sum(snapshot.whole.tallies[each.number].start_up_us) for each in begun]))
+    )
     training_us = worked_us - began_us - first_step_us
 
     trains = any(snapshot.whole.tallies[rank.number].steps for rank in begun)
@@ -65,15 +66,6 @@ def _mean(values: list[int]) -> float:
     return fmean(values) if values else 0
 
 
-def _in_warm_up_us(snapshot: Snapshot, rank: Rank) -> tuple[int, int]:
-    """Starting workers, and compiling."""
-    tally = snapshot.whole.tallies[rank.number]
-    workers_us, compile_us = (
-        tally.phases_us[each] - tally.steady_phases_us[each] for each in (codes.EPOCH_START, codes.COMPILE)
-    )
-    return workers_us, compile_us
-
-
 def start_up_parts(snapshot: Snapshot) -> StartUpParts | None:
     known = [(rank, start_up) for rank in snapshot.ranks.values() if (start_up := rank.facts.start_up)]
     if not known:
@@ -85,7 +77,7 @@ def start_up_parts(snapshot: Snapshot) -> StartUpParts | None:
         for rank, each in known
     }
     rank, start_up = min(known, key=lambda each: waits_us[each[0].number])
-    workers_us, compile_us = _in_warm_up_us(snapshot, rank)
+    workers_us, compile_us = tallies[rank.number].start_up_us
     parts_us = {
         "launcher": start_up.launcher_us,
         "imports": start_up.imports_us,

@@ -6,6 +6,7 @@ from collections import Counter
 from operator import add
 
 from ..wire.codes import BLOCKED
+from ..wire.roles import with_top_lines
 from ..wire.samples import Frame, GpuReading, Lines, RankTick, Tick
 from .state import RankState
 from .totals import GpuState, LineCounts, NodeState, StreamHabits
@@ -34,10 +35,7 @@ def fold_lines(rank: RankState, lines: Lines) -> None:
     known.counts = [(phase, frame, n) for (phase, frame), n in counts.most_common(_LINES_KEPT) if n]
     by_role: Counter[tuple[str, Frame | None]] = Counter({(role, frame): n // fade for role, frame, n in known.roles})
     by_role.update({(role, frame): n for role, frame, n in lines.roles})
-    for (role, frame), n in by_role.most_common()[_LINES_KEPT:]:
-        by_role[role, frame] -= n
-        by_role[role, None] += n
-    known.roles = [(role, frame, n) for (role, frame), n in by_role.items() if n]
+    known.roles = with_top_lines(by_role, _LINES_KEPT)
 
 
 def fold_stream(rank: RankState, tick: RankTick) -> None:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from msgspec import Struct
 
-from ..wire.codes import GPU_WORK, OPTIMIZER
+from ..wire.codes import COMPILE, EPOCH_START, GPU_WORK, OPTIMIZER
 from . import causes
 from .arrays import Ints
 from .totals import LoaderTally
@@ -70,6 +70,11 @@ class Tally(Struct, gc=False):
     @property
     def steady_us(self) -> int:
         return sum(self.steady_phases_us)
+
+    @property
+    def start_up_us(self) -> list[int]:
+        """In warm-up: starting workers, and compiling."""
+        return [self.phases_us[each] - self.steady_phases_us[each] for each in (EPOCH_START, COMPILE)]
 
     @property
     def own_input_us(self) -> int:

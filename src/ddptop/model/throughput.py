@@ -4,11 +4,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from ..wire import codes
 from .periods import Period
 from .snapshot import Rank, Snapshot
-
-_START_UP = (codes.EPOCH_START, codes.COMPILE)
 
 
 class Throughput(NamedTuple):
@@ -24,9 +21,8 @@ def throughput(snapshot: Snapshot, period: Period) -> Throughput:
     rates = [0.0, 0.0]
     for rank in _readers(snapshot):
         tally = period.tallies[rank.number]
-        start_up_us = sum(tally.phases_us[each] - tally.steady_phases_us[each] for each in _START_UP)
         total_us = min(sum(tally.phases_us), (snapshot.failed_us or snapshot.at_us) - rank.life.began_us)
-        pace = (tally.steps or tally.batches) / max(1, total_us - start_up_us) * 1e6
+        pace = (tally.steps or tally.batches) / max(1, total_us - sum(tally.start_up_us)) * 1e6
         for at, count in enumerate((rank.life.volume or ())[:2]):
             rates[at] += count / max(1, rank.steps or rank.batches or 0) * pace
     return Throughput(rates[0] or None, rates[1] or None, _epoch_left_s(snapshot, period))

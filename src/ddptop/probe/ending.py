@@ -81,7 +81,8 @@ def _before_exit(args: tuple[Any, ...], kwargs: object) -> None:
     """Many a job logs its error and exits by itself. One that exits in a signal handler was told to."""
     if not args or args[0] is None or (type(args[0]) is int and not args[0]) or not rank.is_training_thread():
         return
-    if any(frame.f_code in guard.signal_handlers() for frame, _ in traceback.walk_stack(sys._getframe())):
+    handlers = guard.signal_handlers()
+    if any(frame.f_code in handlers for frame, _ in traceback.walk_stack(sys._getframe())):
         _post(KeyboardInterrupt(), fatal=False)
     elif (error := sys.exc_info()[1]) is not None:
         _post(error, fatal=False)
