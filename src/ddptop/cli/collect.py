@@ -26,6 +26,10 @@ def run(options: argparse.Namespace) -> int:
         memory.close()
     if ended and not job.has_launcher():
         job.remove()
+        if job.launcher is not None:  # it was killed
+            from .last_report import write_from_recording
+
+            write_from_recording(job)
     os._exit(0)  # a thread may be stuck in the driver or on a dead mount
 
 

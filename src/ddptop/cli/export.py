@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TextIO
 
+from ..export.html.recorded import page_of_archive
 from ..export.perfetto import write_perfetto
 from ..export.steps_csv import write_csv
 from ..model.unroll import unroll
@@ -27,11 +28,14 @@ def run(options: argparse.Namespace) -> int:
     cursor = Cursor(archive)
     cursor.seek_end()
     final = cursor.snapshot()
-    cursor.rewind()
     write = write_csv if options.format == "csv" else write_perfetto
     try:
         with _opened(options.output) as out:
-            write(out, final, unroll(cursor.model, cursor.rest()))
+            if options.format == "html":
+                out.write(page_of_archive(archive, final))
+            else:
+                cursor.rewind()
+                write(out, final, unroll(cursor.model, cursor.rest()))
     except BrokenPipeError:
         raise
     except OSError as error:

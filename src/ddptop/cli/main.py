@@ -148,9 +148,9 @@ def _parser() -> argparse.ArgumentParser:
     diff.add_argument("after", metavar="AFTER")
     _add_json(diff)
 
-    export = command("export", "write a recording as a Perfetto timeline, or as CSV with a row per rank and step")
+    export = command("export", "write a recording as one HTML page, a Perfetto timeline, or CSV")
     export.add_argument("path", metavar="PATH")
-    export.add_argument("--format", required=True, choices=("perfetto", "csv"))
+    export.add_argument("--format", required=True, choices=("html", "perfetto", "csv"))
     export.add_argument("-o", "--output", required=True, metavar="FILE", help="a file, or - for standard output")
     _add_attempt(export)
 

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from ..cluster.shared import Shared
     from .announcer import Announcer
     from .hang_limit import HangLimit
+    from .last_report import LastReport
     from .notifier import Notifier
 
 _LAST_TICK_S = 15
@@ -90,6 +91,7 @@ class _Watcher:
         self._announcer: Announcer | None = None
         self._notifier: Notifier | None = None
         self._limit: HangLimit | None = None
+        self._report: LastReport | None = None
 
     def watch(self) -> None:
         from ..collect import client
@@ -105,6 +107,7 @@ class _Watcher:
         from ..collect.protocol import Request
         from .announcer import Announcer
         from .hang_limit import HangLimit
+        from .last_report import LastReport
         from .notifier import Notifier
 
         if not self.quiet:
@@ -116,6 +119,7 @@ class _Watcher:
         self._notifier = notifier = Notifier(self._notify, job, self._variables) if self._notify else None
         self._limit = limit = HangLimit(live, self._hang_limit_s, self._variables) if self._hang_limit_s else None
         self._announcer = announcer = Announcer(self._say, notifier.tell if notifier else None)
+        self._report = report = LastReport(live)
         with ignoring(UserError):
             live.connect(timeout_s=10, may_start=False)
         while not live.ended:
@@ -123,6 +127,7 @@ class _Watcher:
                 announcer.hear(diagnosis := live.diagnosis())
                 if limit is not None and self._status is None:
                     limit.hear(diagnosis)
+            report.follow()
             if self._status is not None and not live.ended:
                 if not live.connected:
                     return
@@ -188,6 +193,8 @@ class _Watcher:
             if live is not None and live.model.state.at_us:
                 lost = [] if live.ended else ["The collector did not answer at the end, so the last steps are missing."]
                 live.conclude()
+                if self._report is not None:
+                    self._report.begin(lost + live.merge_notices)
                 if self._announcer is not None:
                     self._announcer.conclude(live.diagnosis())
                 say(closing(live.diagnosis(), lost + live.merge_notices))
@@ -200,6 +207,8 @@ class _Watcher:
                     actor.finish()
             job.await_collector(_EXIT_S)
             job.remove()
+            if self._report is not None and (path := self._report.finish()):
+                say(f"to pass it on: {_shown(path)}")
 
 
 def _shown(path: str | None) -> str:

@@ -90,7 +90,7 @@ class Model:
             if not state.fresh and self._beat_s() == 1 and (settlement := self.settlement()):
                 counters, traffic = settlement.counters(), settlement.traffic()
         both = self._periods or periods(state, counters)
-        return take_snapshot(state, self._groups, both, traffic, tuple(self.incidents), now_us)
+        return take_snapshot(state, self._groups, both, counters, traffic, tuple(self.incidents), now_us)
 
     def _fold_facts(self, tick: Tick) -> None:
         for facts in tick.facts:

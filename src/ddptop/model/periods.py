@@ -95,14 +95,14 @@ def _relayed(rank: RankState) -> int:
 def _period(numbers: list[int], counters: Ints, tallies: Mapping[int, Tally], timed: bool) -> Period:
     phases_us, steady_us = counters[:, SPAN["phases_us"]], counters[:, SPAN["steady_phases_us"]].sum(axis=1)
     active, wall_us = counters[steady_us > 0], int(phases_us.sum(axis=1).max(initial=0))
-    parts = parts_of(phases_us, counters[:, AT["peer_us"]]) if timed else _sampled_parts(phases_us)
+    parts = parts_of(phases_us, counters[:, AT["peer_us"]]) if timed else sampled_parts(phases_us)
     costs = np.maximum(_costs(active, wall_us, timed), 0).tolist() if len(active) else [0.0] * causes.COUNT
     mean = tally_of((-(-active.sum(axis=0) // max(1, len(active)))).tolist(), {})
     by_rank = dict(zip(numbers, map(Parts._make, parts.tolist()), strict=True))
     return Period(tallies, by_rank, wall_us, int(steady_us.max(initial=0)), costs, mean)
 
 
-def _sampled_parts(phases_us: Ints) -> Ints:
+def sampled_parts(phases_us: Ints) -> Ints:
     """A stack cannot tell backward from the wait at its end. What a rank has more of than any other is waiting."""
     us, totals_us = phases_us.copy(), phases_us.sum(axis=1, keepdims=True)
     least_us = np.rint(ratio(us, totals_us)[totals_us[:, 0] > 0].min(axis=0, initial=1) * totals_us).astype(np.int64)

@@ -115,6 +115,7 @@ class Snapshot:
     ranks: dict[int, Rank]
     nodes: dict[str, NodeState]
     groups: dict[int, Group]
+    counters: Table
     traffic: Table
     whole: Period
     recent: Period
@@ -175,6 +176,7 @@ def take_snapshot(
     state: State,
     groups: Groups,
     periods: tuple[Period, Period],
+    counters: Table,
     traffic: Table,
     past: tuple[Incident, ...],
     now_us: int | None,
@@ -208,6 +210,7 @@ def take_snapshot(
         ranks=ranks,
         nodes=nodes,
         groups=dict(groups.by_key),
+        counters=counters,
         traffic=traffic,
         whole=periods[0],
         recent=periods[1],

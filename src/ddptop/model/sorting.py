@@ -8,14 +8,15 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Sequence
+from typing import Protocol
 
 import numpy as np
 
 from ..wire import codes, roles
 from . import causes
 from .arrays import Floats, Ints, ratio
-from .state import RankState
 from .tally import AT, SPAN
+from .totals import LineCounts
 
 _ENOUGH_SAMPLES = 3
 _ALIKE = 1.5
@@ -25,7 +26,12 @@ _PHASES, _STEADY, _LOST, _EVENTS, _LEAD = (
 )
 
 
-def shares(ranks: Sequence[RankState]) -> Floats | None:
+class _Sampled(Protocol):
+    @property
+    def lines(self) -> Sequence[LineCounts]: ...
+
+
+def shares(ranks: Sequence[_Sampled]) -> Floats | None:
     """For each rank and each of those kinds: its share of the host's samples, and the most that it has of all."""
     found = np.full((len(ranks), 2, len(_MOVED)), np.nan)
     for row, rank in enumerate(ranks):

@@ -19,7 +19,7 @@ def throughput(snapshot: Snapshot, period: Period) -> Throughput:
     if snapshot.unseen or not snapshot.ranks or not period.wall_us:
         return Throughput()
     rates = [0.0, 0.0]
-    for rank in _readers(snapshot):
+    for rank in readers(snapshot):
         tally = period.tallies[rank.number]
         total_us = min(sum(tally.phases_us), (snapshot.failed_us or snapshot.at_us) - rank.life.began_us)
         pace = (tally.steps or tally.batches) / max(1, total_us - sum(tally.start_up_us)) * 1e6
@@ -28,7 +28,7 @@ def throughput(snapshot: Snapshot, period: Period) -> Throughput:
     return Throughput(rates[0] or None, rates[1] or None, _epoch_left_s(snapshot, period))
 
 
-def _readers(snapshot: Snapshot) -> list[Rank]:
+def readers(snapshot: Snapshot) -> list[Rank]:
     """One rank for each batch: of those that share one, in a tensor-parallel group or a pipeline, the first."""
     sharing = [use.group.members for use in snapshot.uses.values() if use.role == "tensor"]
     others = {number for members in sharing for number in members[1:]}

@@ -21,7 +21,7 @@ _WIDTH = 100
 
 def summary(diagnosis: Diagnosis, notices: Sequence[str] = (), brief: bool = False) -> str:
     snapshot = diagnosis.snapshot
-    lines = [_title(diagnosis)]
+    lines = [title(diagnosis)]
     failures = [each for each in diagnosis.findings[:1] if each.code == "crash" and each.reaches("warning")]
     for finding in failures:
         lines += ["", *_finding(finding, brief)]
@@ -54,7 +54,7 @@ def closing(diagnosis: Diagnosis, notices: Sequence[str]) -> str:
     """Every node or task of a job prints this, so those without rank 0 keep to a line unless something is wrong."""
     snapshot = diagnosis.snapshot
     quiet = not notices and not snapshot.exit_code and not any(each.reaches("warning") for each in diagnosis.findings)
-    return _title(diagnosis) if quiet and 0 in snapshot.unseen else summary(diagnosis, notices, brief=True)
+    return title(diagnosis) if quiet and 0 in snapshot.unseen else summary(diagnosis, notices, brief=True)
 
 
 def one_line(finding: Finding) -> str:
@@ -72,7 +72,7 @@ def describe_incidents(group: incidents.IncidentGroup) -> str:
     )
 
 
-def _title(diagnosis: Diagnosis) -> str:
+def title(diagnosis: Diagnosis) -> str:
     snapshot = diagnosis.snapshot
     facts = [units.ending(snapshot) or diagnosis.state]
     if snapshot.job.can.see_kernels:
@@ -88,10 +88,14 @@ def _title(diagnosis: Diagnosis) -> str:
     return f"{snapshot.job.id}: {', '.join(facts)}"
 
 
-def _table(diagnosis: Diagnosis) -> Iterator[str]:
-    snapshot = diagnosis.snapshot
+def shown_ranks(diagnosis: Diagnosis) -> list[int]:
+    """The culprits, and as many others as a table has room for."""
     culprits = {number for finding in diagnosis.findings if len(finding.ranks) <= 8 for number in finding.ranks}
-    shown = sorted(sorted(snapshot.ranks, key=lambda number: number not in culprits)[:_MAX_ROWS])
+    return sorted(sorted(diagnosis.snapshot.ranks, key=lambda number: number not in culprits)[:_MAX_ROWS])
+
+
+def _table(diagnosis: Diagnosis) -> Iterator[str]:
+    snapshot, shown = diagnosis.snapshot, shown_ranks(diagnosis)
     yield "  RANK    STEPS  ms/step  compute  comm  data  peers  host  OTHERS WAITED"
     for number in shown:
         yield _row(snapshot, number)

@@ -1,0 +1,198 @@
+// Draws what charts.py prepared. Text from the job is only ever set as textContent.
+(() => {
+  "use strict";
+  const byId = (id) => document.getElementById(id);
+  const root = document.documentElement;
+  addEventListener("beforeprint", () => document.querySelectorAll("details").forEach((each) => (each.open = true)));
+  if (!byId("data")) return;
+
+  const { edges, steps, lines, ranks, hosts, parts, marks, percents: packed } = JSON.parse(byId("data").textContent);
+  const percents = atob(packed), end = edges.at(-1), tip = byId("tip"), reset = byId("reset");
+  const PAPER_PX = 680, ROW_PX = 3, MARK_PX = 5, TIPS_MARKS = 4;
+  const TIME_STEPS = [0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900,
+    ...[0.5, 1, 2, 3, 6, 12, 24, 48, 120, 240, 720, 2400].map((hours) => hours * 3600)];
+  let plots = [], shown = { min: 0, max: end }, shownRanks = { min: 0, max: ranks.length }, alone = null;
+
+  const colour = (name) => getComputedStyle(root).getPropertyValue(`--${name}`).trim();
+  const figure = (value) => value.toLocaleString("en", { maximumSignificantDigits: 3, notation: value >= 1e5 ? "compact" : "standard" });
+  const duration = (s) => (s && s < 1 ? `${figure(s * 1000)} ms` : `${figure(s)} s`);
+  const percent = (slice, row, part) => percents.charCodeAt((slice * ranks.length + row) * parts.length + part);
+  const sliceAt = (s) => Math.max(0, edges.findLastIndex((edge, at) => edge <= s && at < edges.length - 1));
+
+  function clock(s, precision) {
+    if (end < 10) return `${+s.toFixed(3)} s`;
+    const digits = precision >= 1 ? 0 : precision >= 0.1 ? 1 : 3, time = +s.toFixed(digits), minutes = Math.floor(time / 60);
+    const seconds = (time % 60).toFixed(digits).padStart(digits ? digits + 3 : 2, "0");
+    return minutes < 60 ? `${minutes}:${seconds}` : `${Math.floor(minutes / 60)}:${String(minutes % 60).padStart(2, "0")}:${seconds}`;
+  }
+
+  function zoom(times, rows = shownRanks) {
+    [shown, shownRanks] = [times, rows];
+    reset.hidden = times.min === 0 && times.max === end && rows.max - rows.min === ranks.length;
+    plots.forEach((plot) => plot.setScale("x", shown));
+  }
+  const zoomOut = () => zoom({ min: 0, max: end }, { min: 0, max: ranks.length });
+
+  function select(plot) {
+    const { left, top, width, height } = plot.select;
+    const times = { min: plot.posToVal(left, "x"), max: plot.posToVal(left + width, "x") };
+    const rows = { min: Math.floor(plot.posToVal(top, "y")), max: Math.ceil(plot.posToVal(top + height, "y")) };
+    plot.setSelect({ width: 0, height: 0 }, false);
+    if (width && times.max - times.min > 0.005)
+      zoom(times, plot.cursor.drag.y && height ? { min: Math.max(0, rows.min), max: Math.min(ranks.length, rows.max) } : shownRanks);
+  }
+
+  function showTip(plot, describe) {
+    const { left, top } = plot.cursor;
+    if ((tip.hidden = left < 0)) return;
+    const slice = sliceAt(plot.posToVal(left, "x")), [from, to] = edges.slice(slice, slice + 2);
+    const [early, late] = [left - MARK_PX, left + MARK_PX].map((each) => plot.posToVal(each, "x"));
+    const near = marks.filter(([at, length]) => at <= late && at + length >= early).map((mark) => `\u25bc ${mark[2]}`);
+    const [first, last] = [steps[slice] + 1, steps[slice + 1]].map((step) => step.toLocaleString("en"));
+    const ended = steps[slice + 1] - steps[slice], counted = ended > 1 ? `, steps ${first} to ${last}` : ended ? `, step ${last}` : "";
+    const texts = [`${clock(from, 1)} to ${clock(to, 1)}${counted}`, ...describe(slice, top), ...near.slice(0, TIPS_MARKS)];
+    if (near.length > TIPS_MARKS) texts.push(`and ${near.length - TIPS_MARKS} more`);
+    tip.replaceChildren(...texts.map((textContent) => Object.assign(document.createElement("div"), { textContent })));
+    const box = plot.over.getBoundingClientRect();
+    tip.style.left = `${Math.max(4, Math.min(box.left + left + 14, root.clientWidth - tip.offsetWidth - 4))}px`;
+    tip.style.top = `${Math.max(4, box.top + top - tip.offsetHeight - 12)}px`;
+  }
+
+  function drawMarks(plot, shaded) {
+    const { ctx, bbox } = plot, size = MARK_PX * uPlot.pxRatio, right = bbox.left + bbox.width;
+    ctx.save();
+    ctx.fillStyle = colour("critical");
+    const bands = new Path2D(), points = new Path2D();
+    for (const [at, length] of marks.filter(([at, length]) => at <= shown.max && at + length >= shown.min)) {
+      const [from, to] = [at, at + length].map((s) => Math.min(right, Math.max(bbox.left, plot.valToPos(s, "x", true))));
+      const middle = (from + to) / 2;
+      bands.rect(from, bbox.top, to - from, bbox.height);
+      points.moveTo(middle - size, bbox.top - 2 * size);
+      points.lineTo(middle + size, bbox.top - 2 * size);
+      points.lineTo(middle, bbox.top - size / 2);
+    }
+    ctx.fill(points);
+    ctx.globalAlpha = shaded ? 0.14 : 0;
+    ctx.fill(bands);
+    ctx.restore();
+  }
+
+  function plotIn(box, { height, values, y, axis, draw, describe, series = {}, drag = {} }) {
+    const style = { stroke: colour("dim"), font: "12px system-ui, sans-serif", ticks: { show: false }, grid: { stroke: colour("rule"), width: 1 } };
+    const times = { space: 76, size: 28, incrs: TIME_STEPS, values: (_, splits, _axis, _space, step) => splits.map((s) => clock(s, step)) };
+    box.replaceChildren();
+    const plot = new uPlot({
+      width: root.classList.contains("paper") ? PAPER_PX : box.clientWidth,
+      height,
+      padding: [14, 22, 0, 0],
+      legend: { show: false },
+      cursor: { y: false, points: { show: false }, drag: { setScale: false, dist: 5, ...drag }, bind: { dblclick: () => zoomOut } },
+      scales: { x: { time: false, range: () => [shown.min, shown.max] }, y },
+      axes: [{ ...style, ...times }, { ...style, size: 64, ...axis }],
+      series: [{}, { points: { show: false }, ...series }],
+      hooks: { draw: [draw], setSelect: [select], setCursor: [(each) => showTip(each, describe)] },
+    }, [edges, values], box);
+    // uPlot listens to the mouse alone.
+    for (const [touch, names] of [["touchstart", ["mousemove", "mousedown"]], ["touchmove", ["mousemove"]], ["touchend", ["mouseup"]]])
+      plot.over.addEventListener(touch, ({ changedTouches: [{ clientX, clientY }] }) => names.forEach((name) =>
+        plot.over.dispatchEvent(new MouseEvent(name, { clientX, clientY, movementX: 1, bubbles: true }))), { passive: true });
+    return plot;
+  }
+
+  function lineIn(box) {
+    const name = box.dataset.line, values = lines[name], format = name === "step" ? duration : figure;
+    const describe = (slice) => Object.entries(lines).filter(([, each]) => each[slice] !== null).map(([each, { [slice]: value }]) =>
+      each === "step" ? `${duration(value)} a step` : `${figure(value)} ${each}/s`);
+    const highest = () => Math.max(...values.slice(sliceAt(shown.min), sliceAt(shown.max) + 1)) || 1;
+    return plotIn(box, {
+      height: name === "step" ? 200 : 150,
+      values: [...values, values.at(-1)],
+      y: { range: () => [0, 1.08 * highest()] },
+      axis: { values: (_, splits) => splits.map(format) },
+      series: { stroke: colour("line"), fill: `${colour("line")}1c`, width: 1.5, paths: uPlot.paths.stepped({ align: 1 }) },
+      draw: (plot) => drawMarks(plot, true),
+      describe: (slice) => (values[slice] === null ? ["No timed step"] : describe(slice)),
+    });
+  }
+
+  // Where there are more ranks than rows, a row has several. It shows the one furthest from the mean of all in view.
+  function rowsOf(plot, slice) {
+    const count = shownRanks.max - shownRanks.min, each = Math.ceil((count * ROW_PX * uPlot.pxRatio) / plot.bbox.height);
+    const read = [], means = parts.map(() => 0), rows = [];
+    for (let row = shownRanks.min; row < shownRanks.max; row++) if (parts.some((_, part) => percent(slice, row, part))) read.push(row);
+    for (const row of read) parts.forEach((_, part) => (means[part] += percent(slice, row, part) / read.length));
+    for (const row of read) {
+      const at = Math.floor((row - shownRanks.min) / each), first = shownRanks.min + at * each;
+      const distance = means.reduce((sum, mean, part) => sum + ((alone ?? part) === part) * Math.abs(percent(slice, row, part) - mean), 0);
+      if (!(rows[at]?.distance >= distance)) rows[at] = { row, distance, first, beyond: Math.min(first + each, shownRanks.max) };
+    }
+    return rows.filter(Boolean);
+  }
+
+  function drawMap(plot) {
+    const { ctx, bbox } = plot, colours = parts.map(colour);
+    const place = (value, scale) => Math.round(plot.valToPos(value, scale, true));
+    const gap = bbox.height / (shownRanks.max - shownRanks.min) > 10 * uPlot.pxRatio ? uPlot.pxRatio : 0;
+    ctx.save();
+    ctx.beginPath();
+    ctx.rect(bbox.left, bbox.top, bbox.width, bbox.height);
+    ctx.clip();
+    for (let slice = sliceAt(shown.min), last = sliceAt(shown.max); slice <= last; slice++) {
+      const left = place(edges[slice], "x"), width = place(edges[slice + 1], "x") - left;
+      for (const { row, first, beyond } of rowsOf(plot, slice)) {
+        const top = place(first, "y"), shares = parts.map((_, part) => percent(slice, row, part) / 100);
+        const part = alone ?? shares.indexOf(Math.max(...shares.slice(1)), 1);
+        const strength = alone === null ? Math.min(1, 1.5 * (1 - shares[0])) : shares[part];
+        for (const [fill, alpha] of [[colours[0], alone === null ? 0.3 * (1 - strength) : 0], [colours[part], strength]]) {
+          [ctx.fillStyle, ctx.globalAlpha] = [fill, alpha];
+          ctx.fillRect(left, top, width, place(beyond, "y") - top - gap);
+        }
+      }
+    }
+    ctx.restore();
+    drawMarks(plot, false);
+  }
+
+  function mapIn(box) {
+    const describe = (slice, top) => {
+      const plot = plots.at(-1), at = plot.posToVal(top, "y");
+      const cell = rowsOf(plot, slice).find(({ first, beyond }) => first <= at && at < beyond);
+      if (!cell) return ["No reading"];
+      const { row, first, beyond } = cell, among = beyond - first > 1 ? `, the most unusual of ${ranks[first]} to ${ranks[beyond - 1]}` : "";
+      return [`Rank ${ranks[row]}${hosts[row] ? ` on ${hosts[row]}` : ""}${among}`, parts.map((name, part) => `${name} ${percent(slice, row, part)}%`).join(", ")];
+    };
+    const splits = () => {
+      const step = 2 ** Math.max(0, Math.ceil(Math.log2((shownRanks.max - shownRanks.min) / 16)));
+      return ranks.map((_, row) => row + 0.5).filter((_, row) => row % step === 0 && row >= shownRanks.min && row < shownRanks.max);
+    };
+    return plotIn(box, {
+      height: 42 + Math.min(384, Math.max(ranks.length * 20, Math.min(ranks.length * 36, 144))),
+      values: edges.map(() => 0),
+      y: { dir: -1, range: () => [shownRanks.min, shownRanks.max] },
+      axis: { splits, grid: { show: false }, values: (_, rows) => rows.map((row) => `rank ${ranks[row - 0.5]}`), gap: 2 },
+      drag: ranks.length > 16 ? { x: true, y: true, uni: 30 } : {},
+      draw: drawMap,
+      describe,
+    });
+  }
+
+  function drawAll() {
+    plots.forEach((plot) => plot.destroy());
+    plots = [...[...document.querySelectorAll("[data-line]")].map(lineIn), mapIn(byId("map"))];
+    root.classList.add("drawn");
+  }
+
+  const buttons = document.querySelectorAll("[data-part]");
+  buttons.forEach((button, part) => button.addEventListener("click", () => {
+    alone = alone === part ? null : part;
+    buttons.forEach((each, at) => each.setAttribute("aria-pressed", at === alone));
+    plots.at(-1).redraw();
+  }));
+  reset.addEventListener("click", zoomOut);
+  addEventListener("scroll", () => (tip.hidden = true));
+  addEventListener("resize", () => root.classList.contains("paper") || plots[0].width === byId("map").clientWidth || drawAll());
+  matchMedia("screen and (prefers-color-scheme: dark)").addEventListener("change", drawAll);
+  for (const name of ["beforeprint", "afterprint"])
+    addEventListener(name, () => (root.classList.toggle("paper", name === "beforeprint"), drawAll()));
+  drawAll();
+})();

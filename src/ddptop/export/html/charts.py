@@ -1,0 +1,61 @@
+"""What the page's script draws. Times are seconds into the attempt."""
+
+from __future__ import annotations
+
+import base64
+import math
+from typing import Any
+
+import numpy as np
+
+from ...findings import words
+from ...findings.diagnose import Diagnosis
+from ...model.arrays import Floats
+from ...model.course import Slices
+from ...model.totals import Incident
+from ...present import glyphs
+
+
+def chart_data(diagnosis: Diagnosis, slices: Slices) -> dict[str, Any]:
+    snapshot = diagnosis.snapshot
+    lines = {"step": slices.step_us / 1e6, "tokens": slices.tokens_per_s, "samples": slices.samples_per_s}
+    if np.isnan([slices.tokens_per_s, slices.samples_per_s]).all():
+        lines["steps"] = 1e6 / slices.step_us
+    totals_us = slices.parts_us.sum(axis=2, keepdims=True)
+    percents = np.rint(100 * slices.parts_us / np.maximum(totals_us, 1)).astype(np.uint8)
+    marks = [(each.at_us, each.for_us, _stall(each)) for each in snapshot.incidents] + _ending(diagnosis)
+    return {
+        "edges": [(us - snapshot.first_us) / 1e6 for us in slices.edges_us],
+        "steps": slices.steps.tolist(),
+        "lines": {name: _rounded(values) for name, values in lines.items() if not np.isnan(values).all()},
+        "ranks": list(snapshot.ranks),
+        "hosts": [rank.host for rank in snapshot.ranks.values()],
+        "parts": [part.name for part in glyphs.PARTS],
+        "percents": base64.b64encode(percents.tobytes()).decode(),  # by slice, rank and part; all 0 without a reading
+        "marks": [((at_us - snapshot.first_us) / 1e6, for_us / 1e6, text) for at_us, for_us, text in marks],
+    }
+
+
+def _rounded(values: Floats) -> list[float | None]:
+    return [None if math.isnan(each) else float(f"{each:.4g}") for each in values.tolist()]
+
+
+def stalled(incident: Incident) -> str:
+    if incident.rank is None:
+        return "all ranks"
+    return f"rank {incident.rank}" + f", worker {incident.worker}" * (incident.worker >= 0)
+
+
+def _stall(each: Incident) -> str:
+    return f"{each.kind} stall of {words.duration(each.for_us)} on {stalled(each)}{words.at(each.where)}"
+
+
+def _ending(diagnosis: Diagnosis) -> list[tuple[int, int, str]]:
+    snapshot, marks = diagnosis.snapshot, []
+    for each in diagnosis.findings:
+        if each.code == "hang" and (still := snapshot.standstill):
+            marks.append((still.at_us - still.for_us, still.for_us, f"hung for {words.duration(still.for_us)}"))
+        elif "victims" in each.evidence and each.cause != "timeout":
+            lives = [(number, snapshot.ranks[number].life) for number in each.ranks[:1]]
+            marks += [(life.died_us, 0, f"rank {number} ended") for number, life in lives if life.death]
+    return marks

@@ -1,0 +1,125 @@
+"""Fills the template. Jinja escapes every value, and the page's policy lets only its own script run."""
+
+from __future__ import annotations
+
+import base64
+import hashlib
+import shlex
+from collections.abc import Iterator, Sequence
+from datetime import datetime, timedelta, timezone
+from pathlib import Path
+
+import jinja2
+from markupsafe import Markup
+from rich.text import Text
+
+from ... import __version__
+from ...findings import words
+from ...findings.diagnose import Diagnosis
+from ...findings.finding import Finding
+from ...findings.wall_time import start_up_parts
+from ...model import incidents
+from ...model.course import Course
+from ...model.snapshot import Snapshot
+from ...model.tally import Parts
+from ...present import glyphs, life, units
+from ...present.chains import chains
+from ...present.groups import has_mesh
+from ...present.heading import headline
+from ...present.notices import notices_of
+from ...present.report import report
+from ...present.stacks import frame_lines, stacks_view
+from ...present.summary import describe_incidents, shown_ranks, title
+from ...wire.frames import own_frame
+from ...wire.text import printable
+from . import GENERATOR
+from .charts import chart_data, stalled
+
+_FOLDER = Path(__file__).parent
+_UNWRAPPED = 10_000  # columns
+
+
+def page(diagnosis: Diagnosis, course: Course, notices: Sequence[str] = ()) -> str:
+    """In ASCII, which no mail or locale can garble."""
+    snapshot, slices = diagnosis.snapshot, course.slices(diagnosis.snapshot)
+    script = f"/*\n{_read('uplot/LICENSE')}*/\n{_read('uplot/uPlot.iife.min.js')}\n{_read('charts.js')}"
+    text = (
+        _environment()
+        .get_template("page.html.jinja")
+        .render(
+            generator=Markup(GENERATOR),
+            version=__version__,
+            style=Markup(_read("uplot/uPlot.min.css") + _read("page.css")),
+            script=Markup(script),
+            script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+            diagnosis=diagnosis,
+            snapshot=snapshot,
+            facts=title(diagnosis).removeprefix(f"{snapshot.job.id}: "),
+            command=shlex.join(snapshot.job.command),
+            headline=headline(diagnosis, _UNWRAPPED)[0].plain.strip(),
+            crash=next(
+                (each for each in diagnosis.findings if each.code == "crash" or "victims" in each.evidence), None
+            ),
+            sentences=dict(life.sentences(diagnosis)),
+            start_up=start_up_parts(snapshot),
+            all_ranks=Parts(*map(sum, zip(*snapshot.whole.parts.values(), strict=True))),
+            shown_ranks=shown_ranks(diagnosis),
+            waits=chains(diagnosis)[:4] if snapshot.whole.wall_us and has_mesh(snapshot) else [],
+            charts=chart_data(diagnosis, slices) if snapshot.whole.wall_us else None,
+            stalls=incidents.grouped(snapshot.incidents),
+            details=report(diagnosis).get("details", []),
+            notices=notices_of(snapshot, notices),
+        )
+    )
+    return text.encode("ascii", "xmlcharrefreplace").decode()
+
+
+def _read(name: str) -> str:
+    return (_FOLDER / name).read_text("ascii")
+
+
+def _environment() -> jinja2.Environment:
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(_FOLDER),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        finalize=lambda value: printable(value) if type(value) is str else value,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.globals.update(
+        zip=zip, words=words, units=units, glyphs=glyphs, frame_lines=frame_lines, stacks_of=_stacks_of
+    )
+    environment.filters.update(runs=_runs, date=_date, clock=_clock, stalled=stalled, described=describe_incidents)
+    return environment
+
+
+def _stacks_of(finding: Finding, snapshot: Snapshot) -> list[Text]:
+    """For a hang, those of all ranks. Otherwise a culprit's latest stack that was at the finding's line."""
+    if finding.code == "hang" or finding.cause == "timeout":
+        taken = any(rank.stacks for rank in snapshot.ranks.values())
+        return stacks_view(snapshot, snapshot.ranks.values(), every_frame=False) if taken else []
+    stacks = [stack for each in snapshot.incidents for stack in each.stacks]
+    stacks += [seen.stack for rank in snapshot.ranks.values() for seen in rank.stacks]
+    for stack in reversed(stacks if finding.where and "traceback" not in finding.evidence else []):
+        own = own_frame(stack.frames)
+        if own and finding.where and own[:2] == finding.where[:2] and stack.rank in (finding.ranks or snapshot.ranks):
+            owner = f" Rank {stack.rank}" + f", worker {stack.worker}" * (stack.worker >= 0)
+            return [Text(owner, "bold"), *frame_lines(stack.frames)]
+    return []
+
+
+def _runs(line: Text) -> Iterator[tuple[str, str]]:
+    """A line of the screen as pieces of text, each with its style's words, which the stylesheet has as classes."""
+    for piece in line.divide(sorted({edge for span in line.spans for edge in span[:2]})):
+        if piece.plain:
+            yield piece.plain, " ".join(str(each) for each in (piece.style, *(span.style for span in piece.spans)))
+
+
+def _date(at_us: int) -> str:
+    return f"{datetime.fromtimestamp(0, timezone.utc) + timedelta(microseconds=at_us):%Y-%m-%d %H:%M:%S} UTC"
+
+
+def _clock(us: int) -> str:
+    minutes, seconds = divmod(max(0, us) // 1_000_000, 60)
+    return f"{minutes // 60}:{minutes % 60:02}:{seconds:02}" if minutes >= 60 else f"{minutes}:{seconds:02}"
