@@ -1,6 +1,7 @@
 """Runs the real command on real jobs, in a folder and a runtime folder of the test's own."""
 
 import contextlib
+import html
 import json
 import os
 import signal
@@ -98,6 +99,10 @@ class Sandbox:
 
     def recording(self, name="job"):
         return self.folder / "ddptop-runs" / name
+
+    def page(self, recording=None):
+        """The `report.html` that a run left, with its entities as characters."""
+        return html.unescape(((recording or self.recording()) / "report.html").read_text())
 
     def spawn(self, command, name="job", env=None):
         """Start any command in a session of its own. Its output goes to NAME.out and NAME.err."""

@@ -41,6 +41,7 @@ def test_a_job_is_ended_only_when_it_is_not_saving_evaluating_compiling_or_in_a_
     assert (found["code"], found["ranks"], found["where"]["line"]) == ("hang", [1], line_of(LIFE, "frozen"))
     assert (report["job"]["exit_code"], report["ranks"][1]["steps"]) == (75, 50)
     assert report["job"]["seconds"]["hung"] >= 5
+    assert found["summary"] in sandbox.page() and "exit code 75" in sandbox.page()
     assert finding(sandbox.report(sandbox.recording() / "dumps"), "hang")["ranks"] == [1]
     assert {"job", "finding", "text"} == told(notes)[0].keys()
     assert "--notify failed, and the job is not affected: it exited with 1: no route" in sandbox.read("job.err")
@@ -78,6 +79,7 @@ def test_two_nodes_with_different_clocks_tell_once_and_end_together(sandbox, fai
     for found in (sandbox.report(out)["findings"][0], *(each["finding"] for each in told(notes))):
         assert (found["code"], found["ranks"], found["where"]["line"]) == (code, [1], line_of(LIFE, marker))
     assert len(told(notes)) == 1
+    assert "2 ranks on" in (page := sandbox.page(out)) and f"life_job.py:{line_of(LIFE, marker)}" in page
 
 
 @pytest.mark.parametrize("command", ["", "no-such-program", "echo 'unclosed"])

@@ -29,6 +29,9 @@ def test_the_first_failure_leads_the_first_screen_and_fails_a_check(sandbox):
     screen = sandbox.ddptop("replay", sandbox.recording(), "--once", "--at", "1h", env={"COLUMNS": "80"}).stdout
     assert "failed first, at step 40: ValueError" in " ".join(screen.split())
     assert sandbox.ddptop("report", sandbox.recording(), "--fail-on", "warning").returncode == 1
+    verdict, _, crash = sandbox.page().partition('id="crash"')
+    assert found["summary"] in verdict and f"crash.py:{found['where']['line']}" in crash and "rank 0 ended" in crash
+    assert "to pass it on: ddptop-runs/job/report.html" in sandbox.last.stderr
 
 
 @pytest.mark.parametrize(
@@ -66,6 +69,7 @@ def test_a_schedulers_signal_is_no_ranks_fault(sandbox):
     run.wait(PATIENCE_S)
     found = finding(sandbox.report(sandbox.recording()), "crash")
     assert (found["severity"], found["ranks"]) == ("info", [])
+    assert found["summary"] in sandbox.page()
 
 
 @pytest.mark.skipif(sys.version_info < (3, 11), reason="an older Python shows each hook as a frame")

@@ -168,6 +168,9 @@ def test_the_closing_report_and_the_recording_cover_both_nodes(job):
     assert [run.wait(180) for run in job.runs] == [0, 0]
     closing = job.near.read("job.err").rpartition("finished")[2]
     assert "Rank 1" in closing and "out of view" not in closing
+    page = job.near.page(job.out)
+    assert "slow-compute/one-rank" in page and "out of view" not in page
+    assert len(json.loads(page.partition('id="data">')[2].partition("</script>")[0])["edges"]) > 5
     report = job.near.report(job.out)
     assert_blames_the_far_rank(report)
     assert report["job"]["state"] == "finished"

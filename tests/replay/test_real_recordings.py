@@ -22,7 +22,8 @@ def everything_in(folder):
     """File names and every chunk, unpacked."""
     paths = [path for path in folder.rglob("*") if path.is_file()]
     chunks = [piece.chunk for path in paths for piece in segment.pieces(path, 0) if piece.chunk]
-    return b"".join([*map(bytes, paths), *(encode(unpack(chunk.payload, object)) for chunk in chunks)])
+    page = (folder / "report.html").read_bytes()
+    return b"".join([page, *map(bytes, paths), *(encode(unpack(chunk.payload, object)) for chunk in chunks)])
 
 
 def test_the_recording_says_what_the_live_view_said_and_keeps_no_secret(sandbox):

@@ -109,6 +109,7 @@ def test_the_launcher_is_stopped_then_killed(sandbox, bare_output):
     assert sandbox.read("job.out") == bare_output
     job = sandbox.report(sandbox.recording())["job"]
     assert (job["state"], job["exit_code"]) == ("unknown", None)  # only its parent could have known
+    assert "ended, 2 ranks" in sandbox.page()
     assert list(sandbox.runtime.iterdir()) == []
 
 

@@ -46,6 +46,7 @@ def test_the_demo_in_a_terminal(installed, sandbox):
     assert sandbox.report("job")["job"]["state"] == "running"
     terminal.tmux("send-keys", "C-c")
     terminal.shows("to see it again: ddptop replay", "status=1")
+    assert "Permission is hereby granted" in sandbox.page()  # uPlot's licence, so the wheel has the page's files
 
 
 def test_a_job_whose_environment_has_no_ddptop_outlives_its_terminal(installed, sandbox):

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import os
 import threading
+import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -37,13 +38,14 @@ class LastReport:
         self._path = Path(live.job.recording, _NAME) if live.job.recording else None
         self._writing: threading.Thread | None = None
         self._written = False
+        self._due = 0.0
         if self._path is not None:
             threading.Thread(target=_remove_ours, args=(self._path,), daemon=True).start()  # an earlier attempt's
 
     def follow(self) -> None:
         with ignoring(Exception):  # it costs a chart its detail, and must not end the watch
-            if (at_us := self._live.model.state.at_us) and self._course.is_due(at_us):
-                self._course.note(self._live.snapshot())
+            if time.monotonic() >= self._due and self._course.note(self._live.snapshot()):
+                self._due = time.monotonic() + self._course.pause_us / 1e6
 
     def begin(self, notices: Sequence[str]) -> None:
         self._writing = threading.Thread(target=self._write, args=(notices,), daemon=True)
@@ -86,10 +88,10 @@ def write_from_recording(job: Job) -> None:
 
 def _put(path: Path, text: Callable[[], str], replacing: bool) -> bool:
     if os.path.lexists(path):
-        if not replacing:
-            return False
         if not _is_ours(path):
             raise UserError("a file of that name is there already, and is not ddptop's.")
+        if not replacing:
+            return False
     draft = path.with_name(f"{path.name}.{os.urandom(4).hex()}{TEMPORARY_SUFFIX}")
     try:
         draft.write_text(text())

@@ -9,6 +9,7 @@ import numpy as np
 
 from . import sorting
 from .arrays import Floats, Ints
+from .model import beat_s
 from .periods import sampled_parts
 from .snapshot import Snapshot
 from .state import values_of
@@ -18,15 +19,13 @@ from .totals import Table
 
 _CELLS = 256 * 1024  # ranks times moments
 _FEWEST, _MOST = 32, 480  # moments
-_SECOND_US = 1_000_000
-_EARLY = 0.8  # of the time between readings; ticks are not punctual
+_LEAST_PAUSE_US = 800_000  # short of a second, as ticks are not punctual
 _STEPS_AROUND = 50  # a batch is counted before its step, so what a step holds is a mean over this many to either side
 _NEEDED = ("phases_us.", "steady_phases_us.", "lost_us.", "peer_us", "stalled_us", "lone_us")
 
 
 class _Reading(NamedTuple):
     at_us: int
-    nodes: int = 0
     counters: Table = Table()
     volume: tuple[int, ...] = (0, 0)  # samples and tokens
     # The rest is the lowest rank's.
@@ -56,33 +55,28 @@ class Course:
     """It stays bounded: when it is full, every second reading goes, and they come half as often."""
 
     def __init__(self) -> None:
+        self.pause_us = _LEAST_PAUSE_US  # after a reading, until the next is worth taking
         self._readings: list[_Reading] = []
-        self._attempt = 0
-        self._every_us = _SECOND_US
+        self._view = (0, 0)
 
-    def is_due(self, at_us: int) -> bool:
-        return not self._readings or at_us - self._readings[-1].at_us >= _EARLY * self._every_us
-
-    def note(self, snapshot: Snapshot) -> None:
-        if snapshot.attempt != self._attempt:
-            self._readings, self._attempt, self._every_us = [], snapshot.attempt, _SECOND_US
-        if self._readings and snapshot.at_us <= self._readings[-1].at_us:
-            return
+    def note(self, snapshot: Snapshot) -> bool:
+        """Whether it had anything new."""
+        if _view(snapshot) > self._view:
+            self._readings, self._view, self.pause_us = [], _view(snapshot), _LEAST_PAUSE_US
+        if _view(snapshot) < self._view or (self._readings and snapshot.at_us <= self._readings[-1].at_us):
+            return False
         self._readings.append(_read(snapshot))
+        if len(snapshot.nodes) > 1:  # a slice must have a tick of each, and a beat
+            self.pause_us = max(self.pause_us, _LEAST_PAUSE_US + 1_000_000 * beat_s(len(snapshot.ranks)))
         if len(self._readings) > moments(len(snapshot.ranks)):
             self._readings = self._readings[::-2][::-1]
-            self._every_us = int((snapshot.at_us - snapshot.first_us) / len(self._readings) / _EARLY)
+            self.pause_us = (snapshot.at_us - self._readings[0].at_us) // len(self._readings)
+        return True
 
     def slices(self, final: Snapshot) -> Slices:
-        # A view of fewer nodes counts waits for the others as comm, so it cannot be set against the whole job's.
-        first, last = _Reading(final.first_us), _read(final)
-        last_but_one_us = last.at_us - (0 if final.job.can.see_kernels else _SECOND_US // 2)
-        between = [
-            each
-            for each in (self._readings if final.attempt == self._attempt else ())
-            if first.at_us < each.at_us < last_but_one_us and each.nodes == last.nodes
-        ]
-        readings = [first, *between, last]
+        between = [each for each in self._readings if final.first_us < each.at_us < final.at_us]
+        last = _read(final)
+        readings = [_Reading(final.first_us), *between * (_view(final) == self._view), last]
         steps = np.maximum.accumulate([each.steps if last.steps else each.batches for each in readings])
         step_us = _step_times_us(readings, steps)
         samples, tokens = (_per_step(steps, [each.volume[at] for each in readings]) for at in (0, 1))
@@ -92,14 +86,18 @@ class Course:
         )
 
 
+def _view(snapshot: Snapshot) -> tuple[int, int]:
+    """Readings compare only within one. A view of fewer nodes counts waits for the others as comm."""
+    return snapshot.attempt, len(snapshot.nodes)
+
+
 def _read(snapshot: Snapshot) -> _Reading:
     if not snapshot.ranks:
-        return _Reading(snapshot.at_us, len(snapshot.nodes))
+        return _Reading(snapshot.at_us)
     lowest, table = snapshot.ranks[min(snapshot.ranks)], snapshot.counters
     volumes = [rank.life.volume for rank in readers(snapshot) if rank.life.volume and not snapshot.unseen]
     return _Reading(
         snapshot.at_us,
-        len(snapshot.nodes),
         Table(table.keys, {name: column for name, column in table.columns.items() if name.startswith(_NEEDED)}),
         (sum(each.samples for each in volumes), sum(each.tokens for each in volumes)),
         lowest.steps if lowest.batches is None else 0,
@@ -110,11 +108,16 @@ def _read(snapshot: Snapshot) -> _Reading:
 
 
 def _parts_us(readings: list[_Reading], final: Snapshot) -> Ints:
-    """Pauses are sorted by what the samples had shown in the end, as they are in the totals."""
+    """They add up to the totals, so they go by what was known in the end.
+
+    Pauses are sorted by all the samples. Time in progress that was later taken back, as tear-down is, is left out.
+    """
     numbers, shares = list(final.ranks), sorting.shares(list(final.ranks.values()))
     parts_us = np.zeros((len(readings) - 1, len(numbers), len(Parts._fields)), np.int64)
-    for at, (before, after) in enumerate(pairwise(values_of(each.counters, numbers, NAMES) for each in readings)):
-        counters = sorting.sort_pauses(np.maximum(after - before, 0), shares)
+    after = values_of(readings[-1].counters, numbers, NAMES)
+    for at in reversed(range(len(parts_us))):
+        before = np.minimum(values_of(readings[at].counters, numbers, NAMES), after)
+        counters, after = sorting.sort_pauses(after - before, shares), before
         phases_us, peer_us = counters[:, SPAN["phases_us"]], counters[:, AT["peer_us"]]
         parts_us[at] = parts_of(phases_us, peer_us) if final.job.can.time_phases else sampled_parts(phases_us)
     return parts_us
@@ -127,7 +130,8 @@ def _step_times_us(readings: list[_Reading], steps: Ints) -> Floats:
         if not (count := steps[at + 1] - steps[at]):
             continue
         if count <= len(after.step_times_us) or (since is None and count <= 2 * len(after.step_times_us)):
-            means_us[at if since is None else since : at + 1] = np.mean(after.step_times_us[-count:])
+            times_us = after.step_times_us[-count:]
+            means_us[at if since is None else since : at], means_us[at] = times_us[0], np.mean(times_us)
         elif after.step_times_us:  # they are too many to be listed, so a step more or less does not show
             means_us[at] = (after.total_us - before.total_us) / count
         since = at + 1

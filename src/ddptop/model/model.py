@@ -126,7 +126,7 @@ class Model:
         lengths_us = list(map(sum, durations))
         end_us -= sum(lengths_us)
         if not rank.began_us and (own or (tick.now and tick.now.open_us)):
-            rank.began_us = end_us
+            rank.began_us = end_us - rank.total_us  # format 1's totals have time, and no beginning
         for span, length_us in zip(own, lengths_us, strict=True):
             end_us += length_us
             if leads and span.steps and not rank.steps:
@@ -150,8 +150,7 @@ class Model:
         self.incidents.append(incident)
 
     def _beat_s(self) -> int:
-        """A large job's ranks are compared less often, so that a viewer keeps up with them."""
-        return min(1 + len(self.state.ranks) // _RANKS_A_SECOND, _SLOWEST_BEAT_S)
+        return beat_s(len(self.state.ranks))
 
     def _beat(self) -> Settlement | None:
         """The work that looks at all ranks together, done about once a second however many nodes tick."""
@@ -192,6 +191,11 @@ class Model:
             for number, rank in ({} if self.state.ended else self.state.ranks).items()
             if rank.at_us >= since_us and not (rank.usage and rank.usage.state == "X")
         }
+
+
+def beat_s(ranks: int) -> int:
+    """A large job's ranks are compared less often, so that a viewer keeps up with them."""
+    return min(1 + ranks // _RANKS_A_SECOND, _SLOWEST_BEAT_S)
 
 
 def _forget_steps(state: State) -> None:

@@ -8,7 +8,7 @@
 
   const { edges, steps, lines, ranks, hosts, parts, marks, percents: packed } = JSON.parse(byId("data").textContent);
   const percents = atob(packed), end = edges.at(-1), tip = byId("tip"), reset = byId("reset");
-  const PAPER_PX = 680, ROW_PX = 3, MARK_PX = 5, TIPS_MARKS = 4;
+  const PAPER_PX = 680, ROW_PX = 3, MARK_PX = 5, TIPS_MARKS = 4, SHADED_MARKS = 40;
   const TIME_STEPS = [0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900,
     ...[0.5, 1, 2, 3, 6, 12, 24, 48, 120, 240, 720, 2400].map((hours) => hours * 3600)];
   let plots = [], shown = { min: 0, max: end }, shownRanks = { min: 0, max: ranks.length }, alone = null;
@@ -63,10 +63,11 @@
     ctx.save();
     ctx.fillStyle = colour("critical");
     const bands = new Path2D(), points = new Path2D();
-    for (const [at, length] of marks.filter(([at, length]) => at <= shown.max && at + length >= shown.min)) {
+    const inView = marks.filter(([at, length]) => at <= shown.max && at + length >= shown.min);
+    for (const [at, length] of inView) {
       const [from, to] = [at, at + length].map((s) => Math.min(right, Math.max(bbox.left, plot.valToPos(s, "x", true))));
       const middle = (from + to) / 2;
-      bands.rect(from, bbox.top, to - from, bbox.height);
+      if (inView.length <= SHADED_MARKS || to - from > 2 * size) bands.rect(from, bbox.top, to - from, bbox.height);
       points.moveTo(middle - size, bbox.top - 2 * size);
       points.lineTo(middle + size, bbox.top - 2 * size);
       points.lineTo(middle, bbox.top - size / 2);
@@ -77,8 +78,8 @@
     ctx.restore();
   }
 
-  function plotIn(box, { height, values, y, axis, draw, describe, series = {}, drag = {} }) {
-    const style = { stroke: colour("dim"), font: "12px system-ui, sans-serif", ticks: { show: false }, grid: { stroke: colour("rule"), width: 1 } };
+  function plotIn(box, { height, values, y, axis, draw, describe, series = {}, drag = {}, gridded = true }) {
+    const style = { stroke: colour("dim"), font: "12px system-ui, sans-serif", ticks: { show: false }, grid: { show: gridded, stroke: colour("rule"), width: 1 } };
     const times = { space: 76, size: 28, incrs: TIME_STEPS, values: (_, splits, _axis, _space, step) => splits.map((s) => clock(s, step)) };
     box.replaceChildren();
     const plot = new uPlot({
@@ -88,10 +89,10 @@
       legend: { show: false },
       cursor: { y: false, points: { show: false }, drag: { setScale: false, dist: 5, ...drag }, bind: { dblclick: () => zoomOut } },
       scales: { x: { time: false, range: () => [shown.min, shown.max] }, y },
-      axes: [{ ...style, ...times }, { ...style, size: 64, ...axis }],
+      axes: [{ ...style, ...times }, { ...style, size: 70, ...axis }],
       series: [{}, { points: { show: false }, ...series }],
       hooks: { draw: [draw], setSelect: [select], setCursor: [(each) => showTip(each, describe)] },
-    }, [edges, values], box);
+    }, [edges.flatMap((edge) => [edge, edge]).slice(1, -1), values.flatMap((value) => [value, value])], box);
     // uPlot listens to the mouse alone.
     for (const [touch, names] of [["touchstart", ["mousemove", "mousedown"]], ["touchmove", ["mousemove"]], ["touchend", ["mouseup"]]])
       plot.over.addEventListener(touch, ({ changedTouches: [{ clientX, clientY }] }) => names.forEach((name) =>
@@ -102,14 +103,14 @@
   function lineIn(box) {
     const name = box.dataset.line, values = lines[name], format = name === "step" ? duration : figure;
     const describe = (slice) => Object.entries(lines).filter(([, each]) => each[slice] !== null).map(([each, { [slice]: value }]) =>
-      each === "step" ? `${duration(value)} a step` : `${figure(value)} ${each}/s`);
+      each === "step" ? `${duration(value)} a step${steps[slice] === steps[slice + 1] ? ", for the one that ended later" : ""}` : `${figure(value)} ${each}/s`);
     const highest = () => Math.max(...values.slice(sliceAt(shown.min), sliceAt(shown.max) + 1)) || 1;
     return plotIn(box, {
       height: name === "step" ? 200 : 150,
-      values: [...values, values.at(-1)],
+      values,
       y: { range: () => [0, 1.08 * highest()] },
       axis: { values: (_, splits) => splits.map(format) },
-      series: { stroke: colour("line"), fill: `${colour("line")}1c`, width: 1.5, paths: uPlot.paths.stepped({ align: 1 }) },
+      series: { stroke: colour("line"), fill: `${colour("line")}1c`, width: 1.5 },
       draw: (plot) => drawMarks(plot, true),
       describe: (slice) => (values[slice] === null ? ["No timed step"] : describe(slice)),
     });
@@ -167,10 +168,11 @@
     };
     return plotIn(box, {
       height: 42 + Math.min(384, Math.max(ranks.length * 20, Math.min(ranks.length * 36, 144))),
-      values: edges.map(() => 0),
+      values: edges.slice(1).map(() => 0),
       y: { dir: -1, range: () => [shownRanks.min, shownRanks.max] },
-      axis: { splits, grid: { show: false }, values: (_, rows) => rows.map((row) => `rank ${ranks[row - 0.5]}`), gap: 2 },
+      axis: { splits, values: (_, rows) => rows.map((row) => `rank ${ranks[row - 0.5]}`) },
       drag: ranks.length > 16 ? { x: true, y: true, uni: 30 } : {},
+      gridded: false,
       draw: drawMap,
       describe,
     });

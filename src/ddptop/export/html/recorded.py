@@ -20,11 +20,13 @@ _SUMMARY_US = 30_000_000
 def page_of_archive(archive: Archive, final: Snapshot, notices: Sequence[str] = ()) -> str:
     course, length_s = Course(), (final.at_us - final.first_us) / 1e6
     short = length_s <= max(_FOLDED_S, _FOLDED_RANK_S / max(2, len(final.ranks)))
-    if final.job.can.see_kernels or short:
-        cursor = Cursor(archive)
+    # Detail in a part of a thinned run alone would look like a change in the job.
+    if final.job.can.see_kernels or (short and not archive.whole_from_us()):
+        cursor, due_us = Cursor(archive), 0
         while cursor.step() and cursor.at_us < final.at_us:
-            if final.job.can.see_kernels or course.is_due(cursor.at_us):  # a trace has a tick for each step
+            if final.job.can.see_kernels or cursor.at_us >= due_us:  # a trace has a tick for each step
                 course.note(cursor.model.snapshot())
+                due_us = cursor.at_us + course.pause_us
     else:
         count = min(moments(len(final.ranks)), int(length_s * 1e6 / _SUMMARY_US))
         for at in range(1, count):

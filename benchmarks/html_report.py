@@ -1,0 +1,106 @@
+"""The HTML report of a day of 1,024 ranks: its size, and how long it takes to export and to open in Chromium.
+
+Folding such a day would take hours, so it is stretched. The last 40 s are generated ticks of every node, merged by
+the real model. The rest is summaries, as a thinned recording has them: that model's state, with each rank's counters
+grown at their rate in those 40 s. Each phase varies by 30% from one summary to the next, and there are 2,000 stalls.
+"""
+
+import argparse
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from statistics import median
+
+import numpy as np
+from browser import chromium, open_page
+from figures import verdict
+from generated_job import RANKS_PER_NODE, STALLED_AT, START_US, GeneratedNode
+from jobs import DDPTOP
+from msgspec.structs import replace
+
+from ddptop.model.incidents import KEPT
+from ddptop.model.state import table_of, values_of
+from ddptop.model.tally import NAMES, SPAN
+from ddptop.model.totals import Incident
+from ddptop.playback.cursor import Cursor
+from ddptop.playback.opening import open_recording
+from ddptop.recording.codec import pack
+from ddptop.recording.layout import ALL_NODES
+from ddptop.recording.writer import Writer
+from ddptop.wire.samples import Stack
+
+DAY_S = 86_400
+FOLDED_S = 40
+SUMMARIES = 288
+_DRAWN = "new Promise(done => requestAnimationFrame(() => setTimeout(() => done(performance.now()))))"
+
+
+def generate(folder: Path, ranks: int) -> None:
+    nodes = ranks // RANKS_PER_NODE
+    for index in range(nodes):
+        node = GeneratedNode(index, nodes, ranks * 3 // 4 + 5, mesh=True)
+        writer = Writer(folder, node.name, max_bytes=1 << 40)
+        for tick in node.ticks(FOLDED_S, START_US + (DAY_S - FOLDED_S) * 1_000_000):
+            writer.write(tick)
+        writer.close(60)
+    (cursor := Cursor(open_recording(folder))).seek_end()
+    last, rng = cursor._feed.merge.checkpoint(), np.random.default_rng(0)
+    numbers, every_us = list(last.state.ranks), (last.state.at_us - START_US) // SUMMARIES
+    growth = values_of(last.state.current, numbers, NAMES) * (every_us / 1e6 / FOLDED_S)
+    counters, writer = np.zeros_like(growth), Writer(folder, ALL_NODES, max_bytes=1 << 40)
+    for count in range(1, SUMMARIES + 1):
+        noisy = growth.copy()
+        noisy[:, SPAN["phases_us"]] *= rng.uniform(0.7, 1.3, noisy[:, SPAN["phases_us"]].shape)
+        counters += noisy
+        table, at_us = table_of(numbers, NAMES, counters), last.state.at_us - (SUMMARIES - count) * every_us
+        steps = 2 * (at_us - START_US) // 1_000_000
+        stalls = [
+            Incident(at_us - int(rng.integers(every_us)), 3_000_000, steps, "data", rank, 0, 0, STALLED_AT, [stack])
+            for rank in rng.integers(ranks, size=KEPT * count // SUMMARIES - KEPT * (count - 1) // SUMMARIES).tolist()
+            for stack in [Stack(rank, [STALLED_AT], 0)]
+        ]
+        state = replace(
+            last.state,
+            first_us=START_US,
+            at_us=at_us,
+            ranks={
+                number: replace(rank, steps=steps, batches=steps, began_us=START_US)
+                for number, rank in last.state.ranks.items()
+            },
+            incidents=KEPT * count // SUMMARIES,
+            **dict.fromkeys(("counters", "current", "settled"), table),
+        )
+        writer.write_summary(0, at_us, pack(replace(last, state=state)), pack(stalls))
+        writer.flush(60)
+    writer.close(60)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("ranks", nargs="?", type=int, default=1024)
+    parser.add_argument("--keep", type=Path, metavar="DIR", help="keep the recording and the page here, and reuse it")
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = (options.keep or Path(scratch)).resolve() / f"{options.ranks}-ranks"
+        if not folder.exists():
+            generate(draft := folder.with_name(f"{folder.name}.{time.time_ns()}"), options.ranks)
+            draft.rename(folder)
+        began, path = time.perf_counter(), folder.with_suffix(".html")
+        subprocess.run([*DDPTOP, "export", folder, "--format", "html", "-o", path], check=True)
+        print(f"Exporting takes {time.perf_counter() - began:.0f} s.")
+        opening_s = []
+        with chromium() as browser:
+            for _ in range(5):
+                page = open_page(browser, path)
+                opening_s.append(page.evaluate(_DRAWN) / 1000)
+                assert page.locator("#map canvas").count() == 1 and not page.troubles, page.troubles
+                page.close()
+        met = verdict("Size", path.stat().st_size / 1e6, 5, "MB")
+        what = f"From opening to the first frame with all charts (slowest of 5: {max(opening_s):.2f} s)"
+        return 0 if verdict(what, median(opening_s), 2, "s") and met else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

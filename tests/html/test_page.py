@@ -1,0 +1,189 @@
+"""The HTML report, as headless Chromium shows it with the network off."""
+
+import json
+from dataclasses import replace
+
+import pytest
+from browser import CHROMIUM, chromium, open_page
+from generated_job import STALLED_AT, GeneratedNode
+from harness import FIXTURES
+
+from ddptop.cli.targets import open_archive
+from ddptop.export.html import page as template
+from ddptop.export.html.recorded import page_of_archive
+from ddptop.findings.diagnose import diagnose
+from ddptop.model.model import Model
+from ddptop.playback.archive import Imported
+from ddptop.playback.cursor import Cursor
+from ddptop.wire.samples import Death, End, Frame, Raised
+
+HOSTILE = "</script></title><img src=x onerror=alert(1)>\"'{{ 7*7 }}&amp;<!--é"
+
+
+@pytest.fixture(scope="module")
+def browser():
+    pytest.importorskip("playwright")
+    if CHROMIUM is None:
+        pytest.skip("needs Chromium: apt-get install chromium")
+    with chromium() as started:
+        yield started
+
+
+@pytest.fixture
+def show(browser):
+    pages = []
+
+    def opened(path, **options):
+        pages.append(open_page(browser, path, **options))
+        return pages[-1]
+
+    yield opened
+    for page in pages:
+        page.context.close()
+    assert [each for page in pages for each in page.troubles] == []
+
+
+def final_of(archive):
+    (cursor := Cursor(archive)).seek_end()
+    return cursor.snapshot()
+
+
+def export(archive, folder):
+    (folder / "page.html").write_text(page_of_archive(archive, final := final_of(archive)), "ascii")
+    return folder / "page.html", diagnose(final)
+
+
+def sections(page):
+    return page.locator("section").evaluate_all("all => all.map(each => each.id)")
+
+
+def point(page, chart, across, down=0.5):
+    (over := page.locator(f"{chart} .u-over")).scroll_into_view_if_needed()
+    box = over.bounding_box()
+    return box["x"] + across * box["width"], box["y"] + down * box["height"]
+
+
+def tip(page, chart, across, down=0.5):
+    page.mouse.move(*point(page, chart, across, down), steps=2)
+    return page.locator("#tip").inner_text()
+
+
+@pytest.fixture(scope="module")
+def stalls(module_sandbox):
+    done = module_sandbox.ddptop("export", FIXTURES / "format-1", "--format", "html", "-o", "stalls.html")
+    assert (done.returncode, done.stderr) == (0, "")
+    return module_sandbox.folder / "stalls.html"
+
+
+def test_hovering_gives_figures_and_dragging_zooms_all_charts(show, stalls):
+    page, third = show(stalls), 18.5 / 41  # in the third stall
+    assert sections(page) == ["verdict", "time", "pace", "heat", "findings"]
+    assert "data stall of 2.3 s on rank 1, worker 1 at stalls.py:25" in tip(page, "[data-line=step]", third)
+    assert "Rank 0 on node1" in (said := tip(page, "#map", third, 0.25)) and "peers 100%" in said
+    assert "Rank 1 on node1" in (said := tip(page, "#map", third, 0.75)) and "data 100%" in said
+    page.mouse.move(*point(page, "[data-line=step]", 0.5))
+    page.mouse.down()
+    page.mouse.move(*point(page, "[data-line=step]", 0.75), steps=3)
+    page.mouse.up()
+    assert tip(page, "#map", 0.01).startswith("0:20 to 0:21")
+    page.get_by_text("Show the whole run").click()
+    assert tip(page, "#map", 0.01).startswith("0:00 to 0:01")
+
+
+def test_on_a_dark_phone_nothing_overflows_a_finger_zooms_and_print_is_light(show, stalls):
+    page = show(stalls, width=360, color_scheme="dark", has_touch=True)
+    assert page.evaluate("document.documentElement.scrollWidth") == 360
+    touch = page.context.new_cdp_session(page)
+    for kind, across in [("touchStart", 0.2), ("touchMove", 0.5), ("touchMove", 0.7), ("touchEnd", 0.7)]:
+        x, y = point(page, "#map", across)
+        touch.send("Input.dispatchTouchEvent", {"type": kind, "touchPoints": [{"x": x, "y": y}] * (kind != "touchEnd")})
+    page.get_by_text("Show the whole run").wait_for()
+    background = "getComputedStyle(document.body).backgroundColor"
+    assert page.evaluate(background) == "rgb(20, 23, 28)"
+    page.emulate_media(media="print")
+    assert page.evaluate(background) == "rgb(255, 255, 255)"
+    page.evaluate("dispatchEvent(new Event('beforeprint'))")
+    assert page.locator("canvas").evaluate_all("all => all.map(each => each.width)") == [680] * 3
+
+
+def test_the_verdict_needs_no_script(show, stalls):
+    page, worst = show(stalls, java_script_enabled=False), json.loads((FIXTURES / "format-1.json").read_text())
+    verdict, [found, *_] = page.locator("#verdict").inner_text(), worst["findings"]
+    assert all(each in verdict for each in (found["summary"], found["fix"], found["where"]["source"]))
+    assert "Open this file in a browser" in page.locator("#map").inner_text()
+
+
+def test_the_policy_lets_no_other_script_run_and_nothing_load(show, stalls, tmp_path):
+    (tmp_path / "other.css").write_text("main { display: none }")
+    added = '<script>document.title = "ran"</script><link rel="stylesheet" href="other.css"><main>'
+    (tmp_path / "page.html").write_text(stalls.read_text().replace("<main>", added))
+    page = show(tmp_path / "page.html")
+    assert page.title() != "ran" and page.locator("#map canvas").is_visible()
+    assert sum("Content Security Policy" in each for each in page.troubles) == 2
+    page.troubles.clear()
+
+
+def test_text_from_the_job_stays_text_in_every_section(show, tmp_path, monkeypatch):
+    frame = Frame(HOSTILE, 7, HOSTILE, True, f"{HOSTILE}\x1b[31m\u202e\udcff")
+    ticks = list(GeneratedNode(stall_every_s=8).ticks(30))
+    for tick in ticks:
+        tick.job = tick.job and replace(tick.job, id=HOSTILE, host=HOSTILE, command=[HOSTILE])
+        tick.notices = {"any": HOSTILE}
+        for stack in tick.stacks:
+            stack.frames = [frame if each == STALLED_AT else each for each in stack.frames]
+    ticks[-1].ranks[3].death, ticks[-1].end = Death(1, Raised(HOSTILE, HOSTILE, [frame]), fatal=True), End(1)
+    row = {"name": HOSTILE, "depth": 1, "share": 0.62, "seconds": None, "note": HOSTILE, "where": frame._asdict()}
+    tree = {"title": HOSTILE, "basis": HOSTILE, "kind": "stages", "rows": [row]}
+    monkeypatch.setattr(template, "report", lambda diagnosis: {"details": [tree]})
+
+    page = show(export(Imported(ticks), tmp_path)[0])
+    assert sections(page) == ["verdict", "time", "pace", "heat", "findings", "details", "crash"]
+    assert HOSTILE in page.title() and HOSTILE in tip(page, "#map", 0.3)
+    for part in ("header", "#verdict", "#findings", "#details", "#crash"):
+        assert HOSTILE in (text := page.locator(part).inner_text()) and not {"\x1b", "\u202e"} & set(text)
+    assert (page.locator("img").count(), page.locator("script").count()) == (0, 2)
+    bar, track = (page.locator(f"#details {each}").bounding_box()["width"] for each in (".bar i", ".bar"))
+    assert bar / track == pytest.approx(0.62, abs=0.01)
+
+
+def test_one_slow_rank_stands_out_where_ranks_share_a_row(show, tmp_path):
+    nodes = [GeneratedNode(index, 32, slow_rank=129).ticks(5) for index in range(32)]
+    ticks = sorted((tick for node in nodes for tick in node), key=lambda tick: tick.at_us)
+    ticks = [replace(tick, at_us=tick.at_us + order) for order, tick in enumerate(ticks)]
+    page = show(export(Imported(ticks), tmp_path)[0])
+    for across in (0.2, 0.8):
+        assert "Rank 129 on node17, the most unusual of 128 to 129" in tip(page, "#map", across, 129 / 256)
+
+
+@pytest.mark.parametrize(
+    ("name", "charts"),
+    [
+        ("format-1.0/killed", 3),
+        ("format-1.0/two-nodes", 3),
+        ("scorecard/missing-rank", 3),
+        ("traces/ddp-dlrm-8rank-v100", 1),
+        ("nvml/flight-recorder/lock_gil_1st", 0),
+    ],
+)
+def test_each_source_has_its_verdict_and_the_charts_that_it_can_give(show, tmp_path, request, name, charts):
+    folder = FIXTURES if (FIXTURES / name).exists() else request.getfixturevalue("reference_data")
+    path, diagnosis = export(open_archive([folder / name]), tmp_path)
+    page = show(path)
+    assert diagnosis.findings[0].summary in page.locator("#verdict").inner_text()
+    assert page.locator("canvas").count() == charts
+
+
+def test_a_thinned_run_is_charted_from_its_summaries_with_no_tick_folded(monkeypatch):
+    final = final_of(archive := open_archive([FIXTURES / "format-1.0" / "thinned"]))
+    monkeypatch.delattr(Model, "apply")
+    text = page_of_archive(archive, final)
+    data = json.loads(text.partition('id="data">')[2].partition("</script>")[0])
+    assert data["steps"][-1] == 7268 and len(data["edges"]) > 3 and len(data["marks"]) == 145
+    assert all(0.08 < each < 0.2 for each in data["lines"]["step"])
+    assert "start-up 7.0 s, training 15 min" in text
+
+
+def test_no_tick_is_given_where_ranks_are_out_of_view(tmp_path):
+    for nodes, well in ((1, True), (2, False)):
+        path, _ = export(Imported(list(GeneratedNode(0, nodes).ticks(15))), tmp_path)
+        assert ("No findings" in path.read_text(), "out of view" in path.read_text()) == (well, not well)
