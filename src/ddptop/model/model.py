@@ -125,6 +125,8 @@ class Model:
         rank.steps, rank.batches = tick.steps - sum(steps), tick.batches - sum(batches)
         lengths_us = list(map(sum, durations))
         end_us -= sum(lengths_us)
+        if tick.now is None and rank.now and rank.now.open_us:  # it ended at some time between the two ticks
+            end_us = min(end_us, rank.at_us - rank.now.for_us - sum(rank.now.open_us))
         if not rank.began_us and (own or (tick.now and tick.now.open_us)):
             rank.began_us = end_us
         for span, length_us in zip(own, lengths_us, strict=True):
