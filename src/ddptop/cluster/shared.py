@@ -63,6 +63,8 @@ class Shared(Live):
         super().send(request)
         if request.op == "stacks" and self._follower is not None:
             self._follower.ask_for_stacks()
+        elif request.op == "focus" and self._follower is not None:
+            self._follower.focus(request.targets)
 
     def conclude(self) -> None:
         """Once this node has ended, wait a little for the others, so that the last snapshot is the whole job's."""

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from ..wire import ring
 from ..wire.debug import Contained
-from ..wire.samples import Death, End, Flight, GpuFacts, JobFacts, Lines, Stack, Standing, Tick
+from ..wire.samples import Death, End, Flight, GpuFacts, JobFacts, Lines, Sampled, Stack, Standing, Tick
 from ..wire.text import printable
 from . import procfs
 from .background import Repeated, keep_calling
@@ -56,6 +56,10 @@ class Node:
         self.roster.glance()
         with Contained(self._failures, "taking stacks"):
             self.stacks.poll(self.roster.ranks)
+        with Contained(self._failures, "looking at open files"):
+            for rank in self.roster.ranks.values():
+                if isinstance(rank, ProbedRank):
+                    rank.look_at_files()
 
     def ask_for_queues(self) -> None:
         """Shortly before a tick, so that the ranks' answers are fresh for it."""
@@ -112,6 +116,7 @@ class Node:
                 with Contained(self._failures, "following a rank's start and end"):
                     self._add_start_up(rank)
                     tick.ranks[-1].death = self._new_death(rank, tick.end, killed_for_memory)
+                tick.sampled += rank.open_paths.take(number)
             if full or rank.facts_changed or number in repeat:
                 tick.facts.append(copy.copy(rank.facts))
             if rank.facts_changed:
@@ -145,6 +150,8 @@ class Node:
                 tick.stacks.append(sample)
             elif isinstance(sample, Lines):
                 tick.lines.append(sample)
+            elif isinstance(sample, Sampled):
+                tick.sampled.append(sample)
             elif isinstance(sample, Flight):
                 tick.flights.append(sample)
             elif isinstance(sample, Standing):

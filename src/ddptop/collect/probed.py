@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import random
 import time
 from collections import deque
 from dataclasses import dataclass, field, replace
@@ -14,13 +15,28 @@ import msgspec
 
 from ..wire import codes, ring
 from ..wire.debug import dropped
-from ..wire.samples import Death, LoaderFacts, Now, OpenFiles, RankFacts, RankTick, Span, StreamView, Sync, Volume
-from ..wire.text import printable
+from ..wire.samples import (
+    Death,
+    LoaderFacts,
+    Modules,
+    Now,
+    OpenFiles,
+    RankFacts,
+    RankTick,
+    RegionTimes,
+    Span,
+    StreamView,
+    Sync,
+    Volume,
+)
+from ..wire.text import mask, printable
 from . import deaths, procfs
 from .folding import Folder
 from .frames import RawFrame, Sources
 from .frameworks import framework_of
+from .layers import RecentSteps, RegionReader, TimedStep
 from .loop import TrainingLoop
+from .open_paths import OpenPaths
 from .process import RankProcess
 from .start_up import Began
 from .workers import Loader, QueueRow
@@ -96,6 +112,10 @@ class ProbedRank(RankProcess):
         self.loop = TrainingLoop(self.sources)
         # A stall in host time that a stack has shown to be a wait for input: its start, and the loader if any.
         self.input_stall: tuple[int, int] | None = None
+        self.open_paths = OpenPaths(pid)
+        self._timed_steps, self._region_reader = RecentSteps(), RegionReader()
+        self._modules: Modules | None = None  # until the next tick has told of them
+        self._regions: RegionTimes | None = None
         self._files_due = 0
         self._gone_ns = 0
         self._exit_code: int | None = None
@@ -193,6 +213,32 @@ class ProbedRank(RankProcess):
         self._take_passes()
         self.glance()
         self._take_records()
+        self._take_layers()
+
+    def look_at_files(self) -> None:
+        """If it waits for a loader at this moment."""
+        if self._slot is None or self.gone:
+            return
+        loader, worker = self._slot[ring.LOADER - 1 : ring.WORKER_ID]
+        if self.input_stall and self.input_stall[0] == self._slot[0]:
+            loader, worker = self._source_of_stall()
+        elif self._slot[1] not in codes.DATA_PHASES:
+            return
+        if loader in self.loaders and (workers := list(self.loaders[loader].workers.values())):
+            self.open_paths.look(loader, (self.loaders[loader].workers.get(worker) or random.choice(workers)).pid)
+        elif any(each.id == loader and each.num_workers == 0 for each in self.facts.loaders):
+            self.open_paths.look(loader, self.pid)
+
+    def _take_layers(self) -> None:
+        if self.ring is None or self._slot is None:
+            return
+        if (step := self.ring.news(ring.MODULES)) is not None:
+            self._modules = self._timed_steps.add(_convert(step, TimedStep), self.sources)
+        if self.facts.regions and self.has_begun:
+            of_ns = self._accounted_ns() - self._slot[2]
+            regions = self._region_reader.read(self.ring.regions(), len(self.facts.regions), of_ns)
+            regions.slices[:0] = self._regions.slices if self._regions else ()
+            self._regions = regions
 
     def now(self) -> Now | None:
         if self._slot is None or self.gone:
@@ -248,7 +294,9 @@ class ProbedRank(RankProcess):
         volume = Volume(samples, tokens, saved_ns // 1000) if samples or saved_ns else None
         files = self._open_files() if now else None
         counts, entered = (self.steps, self.batches), list(self._folding.entered.values())
-        return RankTick(number, *counts, spans, now, usage, loaders, self._allocator_mb, stream, entered, files, volume)
+        tick = RankTick(number, *counts, spans, now, usage, loaders, self._allocator_mb, stream, entered, files, volume)
+        tick.modules, tick.regions, self._modules, self._regions = self._modules, self._regions, None, None
+        return tick
 
     def death(self) -> Death | None:
         """Once it has gone, or an error has ended its script. The exit code may be known only later."""
@@ -360,6 +408,8 @@ class ProbedRank(RankProcess):
         facts.framework = framework_of(frame for site in training for frame in sources.frames(site))
         facts.evaluates_at = list(dict.fromkeys(filter(None, map(sources.place, self.claims.inference_sites))))
         facts.collects_at, facts.keeps_loss_at = sources.placed(facts.collects_at), self.loop.keeps_loss_at()
+        for region in facts.regions:
+            region.name, region.where = printable(mask(region.name)), sources.placed(region.where)
         for switch in facts.switches:
             switch.where = sources.placed(switch.where)
         if facts.unsynced and training:

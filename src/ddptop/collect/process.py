@@ -17,6 +17,7 @@ from ..wire.runtime import ASK_SUFFIX
 from ..wire.samples import RankFacts, RankTick, Stack
 from .frames import Sources
 from .procfs import Meter
+from .stages import Method
 
 _request_ids = itertools.count(time.monotonic_ns())  # unlike any that an earlier collector used
 
@@ -26,6 +27,7 @@ class Process:
         self.pid = pid
         self.meter = Meter(pid, is_rank=layout is ring.RANK)
         self.ring: ring.RingReader | None = None
+        self.methods: dict[int, list[Method]] = {}  # by loader, once it has told them
         self._layout = layout
         self._stem = os.path.join(folder, str(pid))
         self._asking = threading.Lock()

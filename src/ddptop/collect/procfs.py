@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import resource
 import stat
 import time
@@ -10,12 +11,12 @@ from typing import NamedTuple
 
 from ..wire.debug import dropped, ignoring
 from ..wire.samples import OpenFiles, Usage
-from ..wire.text import printable
 
 _TICKS_PER_S = os.sysconf("SC_CLK_TCK")
 _PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
 GONE = Usage("X")
 _FEW_FILES = 64
+_NO_DATA = re.compile(r"/(dev/(?!shm/(?!torch_|sem\.))|proc/|sys/|memfd:)|.*\.(pyc?|so)$")
 
 
 def read(path: str) -> bytes:
@@ -99,21 +100,23 @@ def private_mb(pid: int) -> int | None:
     return sum(sizes) >> 10 if sizes else None
 
 
-def mount_in_use(pid: int) -> str | None:
-    """The mount of a file that the process is reading. The file itself is not touched: it might hang."""
-    mounts = [line.split()[1:3] for line in os.fsdecode(read(f"/proc/{pid}/mounts")).splitlines()]
-    try:
-        for fd in sorted(map(int, os.listdir(f"/proc/{pid}/fd")), reverse=True)[:64]:
-            link = f"/proc/{pid}/fd/{fd}"
-            path = os.readlink(link)
-            read_only = not os.lstat(link).st_mode & stat.S_IWUSR
-            if read_only and path.startswith("/") and not path.startswith(("/dev/", "/proc/", "/sys/")):
-                around = [row for row in mounts if len(row) == 2 and path.startswith(row[0].rstrip("/") + "/")]
-                point, kind = max(reversed(around), key=lambda row: len(row[0]), default=("", ""))
-                return printable(f"{point} ({kind})") if point else None
-    except OSError:
-        dropped()  # it closed the file, or ended
-    return None
+def files_being_read(pid: int) -> list[str]:
+    """The newest that it has open for reading. No file is touched, as one might hang."""
+    paths = []
+    with ignoring(OSError):  # it has ended
+        for fd in sorted(map(int, os.listdir(f"/proc/{pid}/fd")), reverse=True)[:_FEW_FILES]:
+            with ignoring(FileNotFoundError):
+                path = os.readlink(link := f"/proc/{pid}/fd/{fd}")
+                if path.startswith("/") and not _NO_DATA.match(path) and not os.lstat(link).st_mode & stat.S_IWUSR:
+                    paths.append(path)
+    return paths
+
+
+def mounts(pid: int) -> list[tuple[str, str]]:
+    """Each mount point and its type, so ordered that the first to hold a path is the one that serves it."""
+    rows = [line.split()[1:3] for line in os.fsdecode(read(f"/proc/{pid}/mounts")).splitlines()]
+    found = [(row[0].replace("\\040", " "), row[1]) for row in reversed(rows) if len(row) == 2]
+    return sorted(found, key=lambda each: -len(each[0]))
 
 
 class Meter:

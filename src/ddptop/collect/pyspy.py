@@ -107,10 +107,10 @@ def record(pid: int, seconds: int) -> list[list[RawFrame]]:
     return next(iter(record_threads(pid, seconds)), [])
 
 
-def record_threads(pid: int, seconds: int) -> list[list[list[RawFrame]]]:
+def record_threads(pid: int, seconds: int, rate_hz: int = RATE_HZ) -> list[list[list[RawFrame]]]:
     """A burst of each thread's stacks, that one first."""
     with _scratch_file() as file:
-        options = ["record", "--idle", "--format=speedscope", f"--rate={RATE_HZ}", f"--duration={seconds}"]
+        options = ["record", "--idle", "--format=speedscope", f"--rate={rate_hz}", f"--duration={seconds}"]
         _run([*options, "--output", f"/proc/self/fd/{file.fileno()}"], pid, 2 * seconds + _LIMIT_S, file.fileno())
         result = _decode(file.read(), _Speedscope)
     frames = [frame.raw() for frame in result.shared.frames]

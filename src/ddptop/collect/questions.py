@@ -14,13 +14,14 @@ from .deaths import cleaned
 from .frames import RawFrame
 from .probed import ProbedRank
 from .process import Process
+from .stages import Method
 
 T = TypeVar("T")
 
 
 def answer(process: Process, op: str, kind: type[T], timeout_s: float = 1) -> T | None:
     try:
-        return msgspec.convert(process.ask(op, timeout_s), kind)
+        return msgspec.convert(process.ask(op, timeout_s), kind, str_keys=True)
     except msgspec.ValidationError:
         dropped()
         return None
@@ -32,6 +33,19 @@ def stack(process: Process) -> list[RawFrame]:
 
 def other_threads(process: Process) -> list[list[RawFrame]]:
     return answer(process, "threads", list[list[RawFrame]]) or []
+
+
+def positions(rank: ProbedRank) -> dict[int, tuple[int, int]]:
+    """The pass and batch of each loader that has no workers, and is being iterated over."""
+    has_any = any(each.num_workers == 0 for each in rank.facts.loaders)
+    return (has_any and answer(rank, "positions", dict[int, tuple[int, int]])) or {}
+
+
+def methods(process: Process, loader: int) -> list[Method]:
+    """Of that loader's dataset. A worker knows only its own, and not its number."""
+    if loader not in process.methods and (told := answer(process, "methods", dict[int, list[Method]])):
+        process.methods.update({loader if each < 0 else each: own for each, own in told.items()})
+    return process.methods.get(loader, [])
 
 
 def flight(number: int, rank: ProbedRank) -> Flight | None:

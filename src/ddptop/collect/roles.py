@@ -13,6 +13,8 @@ from . import syntax
 from .frames import RawFrame, Sources, bare, phase_of
 from .loop import TrainingLoop
 
+Samples = list[tuple[str, list[RawFrame]]]  # stacks, each with its role
+
 # Libraries whose frames settle it: part of the file's path, and the functions, if not all. The first match wins.
 _Signs = tuple[tuple[str, str, tuple[str, ...]], ...]
 _STEPPING = ("backward", "step", "unscale_", "clip_grad_norm_", "zero_grad")
@@ -83,7 +85,7 @@ class Roles:
             return roles.ROLLOUT if feeds else roles.EVALUATION
         return roles.INPUT if feeds else roles.CODE
 
-    def behind(self, others: Iterable[list[RawFrame]]) -> list[tuple[str, list[RawFrame]]]:
+    def behind(self, others: Iterable[list[RawFrame]]) -> Samples:
         """Of other threads' stacks, those at work on input, each with the role that it gives the wait."""
         found = []
         for raw in others:
@@ -107,20 +109,14 @@ class Roles:
             syntax.callee(call) in _HANDING_OVER for body in bodies for each in body for call in syntax.calls_in(each)
         )
 
-    def count(
-        self, samples: Iterable[tuple[str, list[RawFrame]]], behind: list[tuple[str, list[RawFrame]]]
-    ) -> Counter[tuple[str, Frame | None]]:
-        """By role and line. The waits are shared out over the lines of what is behind them."""
-        counts = Counter((role, self._line(raw)) for role, raw in samples if role)
-        waits = [key for key in counts if key[0] == roles.THREAD]
-        if not behind:
-            counts.update({(roles.UNFED, frame): counts.pop((role, frame)) for role, frame in waits})
-            return counts
-        number = sum(map(counts.pop, waits))
-        counts.update(
-            (role, self._line(raw)) for role, raw in (behind[n * len(behind) // number] for n in range(number))
-        )
-        return counts
+    def followed(self, samples: Samples, behind: Samples) -> Samples:
+        """The waits are shared out over the stacks of what is behind them."""
+        waits = [raw for role, raw in samples if role == roles.THREAD]
+        shared = [
+            behind[n * len(behind) // len(waits)] if behind else (roles.UNFED, raw) for n, raw in enumerate(waits)
+        ]
+        return [each for each in samples if each[0] and each[0] != roles.THREAD] + shared
 
-    def _line(self, raw: list[RawFrame]) -> Frame | None:
-        return own_frame(self._sources.frames(raw))
+    def count(self, samples: Samples, behind: Samples) -> Counter[tuple[str, Frame | None]]:
+        """By role and line."""
+        return Counter((role, own_frame(self._sources.frames(raw))) for role, raw in self.followed(samples, behind))

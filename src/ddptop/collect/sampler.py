@@ -9,16 +9,19 @@ from collections.abc import Callable
 from itertools import groupby, takewhile
 from typing import NamedTuple, TypeVar
 
-from ..wire import codes, roles
+from ..wire import branches, codes, roles
 from ..wire.debug import ignoring
-from ..wire.samples import Frame, Lines, Stack
-from . import procfs, pyspy, questions
+from ..wire.samples import Frame, Lines, Sampled, Stack
+from . import procfs, pyspy, questions, trees
+from .background import in_thread
 from .frames import RawFrame, is_fetching, phase_of
 from .probed import ProbedRank
 from .process import Process, RankProcess
 from .roles import Roles
 
 _BURST_S = 2
+_BURST_HZ, _LOADING_HZ = 100, 200  # the second for a rank that is its own loader's only worker
+_OWN_INPUTS = (roles.INPUT, roles.THREAD, roles.UNFED)
 _LINES_KEPT = 12
 _CHILDREN = 2
 _LONG_STEPS = 5
@@ -31,6 +34,17 @@ class Target(NamedTuple):
     rank: int
     loader: int = -1
     worker: int = -1
+
+
+class _Burst(NamedTuple):
+    samples: list[tuple[bool, Raw]]  # of the training thread, each with whether the GPU had work
+    others: list[Raw] | None  # of other threads, if they were taken
+    unbiased: list[Raw]  # of all, from outside if possible: from inside they gather where the GIL is let go
+    rate_hz: int
+
+    def thinned(self, samples: list[T]) -> list[T]:
+        """To the rate at which lines and roles are counted."""
+        return samples[:: self.rate_hz // pyspy.RATE_HZ]
 
 
 class Sampler:
@@ -67,37 +81,61 @@ class Sampler:
         behind = reader.behind(questions.other_threads(rank)) or reader.behind(self._children(rank, _dumped))
         return (behind[0][0], behind[0][1] + raw) if behind else (roles.UNFED, raw)
 
-    def burst(self, target: Target, process: Process, rank: RankProcess) -> Lines | None:
+    def burst(self, target: Target, process: Process, rank: RankProcess) -> list[Lines | Sampled]:
         sources = rank.sources
-        samples, others = self._samples(process, rank)
+        probed = rank if isinstance(rank, ProbedRank) and process is rank else None
+        before = questions.positions(probed) if probed else {}
+        burst = self._samples(process, rank, _LOADING_HZ if before else _BURST_HZ)
         counts: Counter[tuple[int, Frame]] = Counter()
-        for gpu_busy, raw in samples:
+        thinned = burst.thinned(burst.samples)
+        for gpu_busy, raw in thinned:
             phase = codes.GPU_WORK if gpu_busy else phase_of(raw) if target.worker < 0 else codes.DATA
             # An idle worker, or a rank that waits for one, is at no line that makes data slow.
             if (phase != codes.DATA or is_fetching(raw)) and (frame := sources.innermost(raw)) is not None:
                 counts[phase, frame] += 1
         top = [(phase, sources.with_source(frame), count) for (phase, frame), count in counts.most_common(_LINES_KEPT)]
-        lines = Lines(target.rank, len(samples), top, target.worker, target.loader)
-        if isinstance(rank, ProbedRank) and process is rank:
-            lines.roles = self._roles(rank, samples, others)
-        return lines if samples else None
+        lines = Lines(target.rank, len(thinned), top, target.worker, target.loader)
+        found: list[Lines | Sampled] = [lines]
+        if probed:
+            lines.roles, on_host = self._roles(probed, burst)
+            found += trees.functions(target.rank, sources, on_host)
+            moved = [each for each, at in questions.positions(probed).items() if at != before.get(each)]
+            loaders = moved + [each for each in before if each not in moved and len(before) == 1]
+        else:
+            own = [each.id for each in rank.facts.loaders if each.num_workers == 0]
+            loaders = [target.loader] if target.worker >= 0 else own
+        if loaders and any(map(is_fetching, burst.unbiased)):
+            methods = {each: questions.methods(process, each) for each in loaders}
+            found += trees.stages(target.rank, sources, methods, burst.unbiased)
+        return found if thinned else []
 
     def _roles(
-        self, rank: ProbedRank, samples: list[tuple[bool, Raw]], others: list[Raw] | None
-    ) -> list[tuple[str, Frame | None, int]]:
-        reader, behind = Roles(rank.sources, rank.loop), []
-        known = {raw: reader.of(raw) for raw in {tuple(raw) for _, raw in samples}}
-        found = [("" if gpu_busy else known[tuple(raw)], raw) for gpu_busy, raw in samples]
-        # A stall has stacks of its own, and would weigh far too much among so few samples.
-        longest = pyspy.RATE_HZ * max(1, _LONG_STEPS * (rank.usual_step_s or _BURST_S))
-        runs = [list(run) for _, run in groupby(found, key=lambda each: each[0] in roles.ON_HOST)]
-        found = [each for run in runs if len(run) <= longest or run[0][0] not in roles.ON_HOST for each in run]
+        self, rank: ProbedRank, burst: _Burst
+    ) -> tuple[list[tuple[str, Frame | None, int]], list[tuple[str, Raw]]]:
+        """Counts by role and line, and the stacks of host time, each with its kind among `branches`."""
+        reader, behind, others = Roles(rank.sources, rank.loop), [], burst.others
+        known = {raw: reader.of(raw) for raw in {tuple(raw) for _, raw in burst.samples}}
+        found = [("" if gpu_busy else known[tuple(raw)], raw) for gpu_busy, raw in burst.samples]
         if any(role == roles.THREAD for role, _ in found):
             if others is None:
                 others = [raw for each in _repeated(lambda: questions.other_threads(rank), 0.5) for raw in each]
             behind = reader.behind(others) or reader.behind(self._children(rank, _recorded))
-        top = roles.with_top_lines(reader.count(found, behind), _LINES_KEPT)
-        return [(role, frame and rank.sources.with_source(frame), count) for role, frame, count in top]
+        # A stall has stacks of its own, and would weigh far too much among so few samples.
+        step = burst.rate_hz * (rank.usual_step_s or _BURST_S)
+        runs = [list(run) for _, run in groupby(found, key=lambda each: each[0] in roles.ON_HOST)]
+        longest = max(burst.rate_hz, _LONG_STEPS * step)
+        short = [each for run in runs if len(run) <= longest or run[0][0] not in roles.ON_HOST for each in run]
+        top = roles.with_top_lines(reader.count(burst.thinned(short), behind), _LINES_KEPT)
+
+        on_host: list[tuple[str, Raw]] = []
+        for run in runs:
+            is_cut = run is runs[0] or run is runs[-1]
+            long = len(run) > (2 * step if is_cut else max(burst.rate_hz / 2, _LONG_STEPS * step))
+            on_host += [
+                (branches.LONG_PAUSE if long else branches.PAUSE, raw) for role, raw in run if role in roles.PAUSES
+            ]
+        on_host += [(branches.INPUT, raw) for role, raw in reader.followed(found, behind) if role in _OWN_INPUTS]
+        return [(role, frame and rank.sources.with_source(frame), count) for role, frame, count in top], on_host
 
     def _children(self, rank: ProbedRank, take: Callable[[int], list[Raw]]) -> list[Raw]:
         """The stacks of the latest processes that it started, less the frames that they inherited."""
@@ -112,14 +150,20 @@ class Sampler:
             list(takewhile(lambda each: not each[0].endswith("/multiprocessing/process.py"), raw)) for raw in stacks
         ]
 
-    def _samples(self, process: Process, rank: RankProcess) -> tuple[list[tuple[bool, Raw]], list[Raw] | None]:
-        """Stacks, each with whether the GPU had work, which only the probe can tell. And other threads', if any."""
+    def _samples(self, process: Process, rank: RankProcess, rate_hz: int) -> _Burst:
+        def record() -> list[list[Raw]] | None:
+            return self._spy(process, rank, lambda: pyspy.record_threads(process.pid, _BURST_S, rate_hz))
+
         if isinstance(rank, ProbedRank) and process is rank and rank.gpu_busy is not None:
-            return _repeated(lambda: questions.answer(rank, "sample", tuple[bool, Raw])), None
-        threads = self._spy(process, rank, lambda: pyspy.record_threads(process.pid, _BURST_S))
-        if threads is None:
-            return [(False, raw) for raw in _repeated(lambda: questions.stack(process))], None
-        return [(False, raw) for each in threads[:1] for raw in each], [raw for each in threads[1:] for raw in each]
+            spied = in_thread(record) if rate_hz == _LOADING_HZ else None
+            samples = _repeated(lambda: questions.answer(rank, "sample", tuple[bool, Raw]))
+            threads = (spied and spied.result()) or [[raw for _, raw in samples]]
+            return _Burst(samples, None, [raw for each in threads for raw in each], pyspy.RATE_HZ)
+        if (recorded := record()) is None:
+            stacks = _repeated(lambda: questions.stack(process))
+            return _Burst([(False, raw) for raw in stacks], None, stacks, pyspy.RATE_HZ)
+        own, others = [raw for each in recorded[:1] for raw in each], [raw for each in recorded[1:] for raw in each]
+        return _Burst([(False, raw) for raw in own], others, own + others if process is rank else own, rate_hz)
 
     def _spy(self, process: Process, rank: RankProcess, take: Callable[[], T]) -> T | None:
         """py-spy's stacks, or None to take them from inside the process."""

@@ -5,12 +5,12 @@ from __future__ import annotations
 import math
 import time
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from functools import partial
 
 from ..wire import codes
-from ..wire.samples import Flight, Lines, Stack, Standing
+from ..wire.samples import Flight, Lines, Sampled, Stack, Standing
 from . import pyspy, questions
 from .background import in_thread
 from .probed import ProbedRank
@@ -21,15 +21,17 @@ _MAX_DUMPS = 4  # at a time
 _MAX_BURSTS = 4
 _STALL_S = 0.3  # at least
 _FLIGHT_AFTER_S = 3
+_SURVEY_RESTS_S = (2, 120)  # the first, which doubles up to the second
 
-Sample = Stack | Lines | Flight | Standing
+Sample = Stack | Lines | Sampled | Flight | Standing
 
 
 class Stacks:
     def __init__(self, has_probe: bool) -> None:
         self._sampler = Sampler(has_probe)
         self._failure = ""
-        self._jobs: dict[tuple[str, Target], Future[Sample | None]] = {}
+        self._jobs: dict[tuple[str, Target], Future[Sample | Sequence[Sample] | None]] = {}
+        self._taken: list[Sample] = []
         self._wanted: dict[Target, int | None] = {}  # and the start of the stall that each is to show
         self._next_dump_s: dict[int, float] = {}  # by rank: how far into its stall
         self._stall_s: dict[int, tuple[float, bool | None]] = {}  # and whether its GPU had work
@@ -38,6 +40,8 @@ class Stacks:
         self._bursts: Counter[Target] = Counter()
         self._next_burst: dict[Target, float] = {}
         self._focus: dict[Target, tuple[float, bool]] = {}
+        self._surveys = 0
+        self._next_survey: float | None = None
 
     @property
     def notice(self) -> str:
@@ -54,6 +58,7 @@ class Stacks:
         self._focus[target] = (time.monotonic() + 3, urgent)
 
     def poll(self, ranks: Mapping[int, RankProcess]) -> None:
+        self._gather()
         for number, rank in ranks.items():
             if isinstance(rank, ProbedRank):  # one without the probe is being sampled all the time
                 self._watch_for_stall(number, rank)
@@ -73,15 +78,37 @@ class Stacks:
             ):
                 self._bursts[target] += 1
                 self._next_burst[target] = now + (0 if self._bursts[target] < 6 else 15)
+                if urgent and target.worker < 0:
+                    ranks[target.rank].tell("modules")
+        self._survey(now, ranks)
 
-    def take(self) -> list[Sample]:
+    def _survey(self, now: float, ranks: Mapping[int, RankProcess]) -> None:
+        """A healthy job gets a rare burst, of one process after another, for its trees alone."""
+        if now < (self._next_survey or 0) or self._running("burst"):
+            return
+        targets = [each for number, rank in sorted(ranks.items()) for each in _surveyed(number, rank, self._surveys)]
+        if not targets:
+            return
+        if self._next_survey is not None:
+
+            def take(target: Target, process: Process, rank: RankProcess) -> list[Sampled]:
+                return [each for each in self._sampler.burst(target, process, rank) if isinstance(each, Sampled)]
+
+            self._start("survey", targets[self._surveys % len(targets)], ranks, take)
+            self._surveys += 1
+        self._next_survey = now + min(_SURVEY_RESTS_S[0] << min(self._surveys, 8), _SURVEY_RESTS_S[1])
+
+    def _gather(self) -> None:
         done = [key for key, future in self._jobs.items() if future.done()]
-        samples = []
         for future in map(self._jobs.pop, done):
             if (error := future.exception()) is not None:  # it costs that stack, and not the collector
                 self._failure = f"A stack could not be taken: {error!r}."
             elif (taken := future.result()) is not None:
-                samples.append(taken)
+                self._taken += taken if isinstance(taken, Sequence) else [taken]
+
+    def take(self) -> list[Sample]:
+        self._gather()
+        samples, self._taken = self._taken, []
         for sample in samples:
             if isinstance(sample, Stack) and sample.stall_age_us is not None and sample.age_us is not None:
                 now_us = time.monotonic_ns() // 1000  # the sampler left minus each moment there
@@ -139,7 +166,7 @@ class Stacks:
         kind: str,
         target: Target,
         ranks: Mapping[int, RankProcess],
-        take: Callable[[Target, Process, RankProcess], Sample | None],
+        take: Callable[[Target, Process, RankProcess], Sample | Sequence[Sample] | None],
     ) -> bool:
         rank = ranks.get(target.rank)
         if rank is None or rank.gone or (kind, target) in self._jobs:
@@ -150,3 +177,11 @@ class Stacks:
             return False
         self._jobs[kind, target] = in_thread(lambda: take(target, process, rank))
         return True
+
+
+def _surveyed(number: int, rank: RankProcess, turn: int) -> list[Target]:
+    """A worker of each of its loaders, and then itself."""
+    if not isinstance(rank, ProbedRank) or rank.gone or rank.usual_step_s is None:
+        return []
+    workers = {loader: list(each.workers) for loader, each in rank.loaders.items() if each.workers}
+    return [*(Target(number, loader, own[turn % len(own)]) for loader, own in workers.items()), Target(number)]

@@ -107,9 +107,6 @@ class Loader:
             tick.workers = [worker.row(probed_for_s) for _, worker in sorted(self.workers.items())]
             tick.next_worker = self.next_worker
             self._changed = False
-        busy = [worker for worker in self.workers.values() if worker.state == codes.FETCHING]
-        if starved and busy:
-            tick.mount = procfs.mount_in_use(min(busy, key=lambda worker: worker.since_ns or 0).pid)
         tick.position, self.position = self.position, None
         copied_mb = sum([worker.meter.copied_mb for worker in self.workers.values()])
         if copied_mb != self._copied_mb:

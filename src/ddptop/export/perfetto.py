@@ -102,6 +102,7 @@ class _Tracks:
     def _readings(self, tick: Tick) -> Iterator[Event]:
         for rank in tick.ranks:
             yield from self._workers(rank, tick.at_us)
+            yield from self._regions(rank, tick.at_us)
         for reading in tick.gpus:
             for name, value in (("utilisation %", reading.utilization_pct), ("power W", reading.power_w)):
                 if value is not None:
@@ -112,6 +113,16 @@ class _Tracks:
                         "ts": tick.at_us,
                         "args": {name: value},
                     }
+
+    def _regions(self, rank: RankTick, at_us: int) -> Iterator[Event]:
+        """A track for each depth."""
+        regions = self._final.ranks[rank.rank].facts.regions if rank.rank in self._final.ranks else []
+        for index, age_us, for_us in rank.regions.slices if rank.regions else ():
+            if 0 <= index < len(regions):
+                depth, at = 1, index
+                while 0 <= regions[at].parent < at:
+                    depth, at = depth + 1, regions[at].parent
+                yield from self._slice(rank.rank + 2, f"regions {depth}", regions[index].name, at_us - age_us, for_us)
 
     def _workers(self, rank: RankTick, at_us: int) -> Iterator[Event]:
         """Workers are sampled, so a slice covers only the time for which its state is known."""

@@ -12,7 +12,7 @@ from dataclasses import replace
 from ..model.incidents import SLACK_US
 from ..model.snapshot import Rank, Snapshot
 from ..wire import codes
-from ..wire.frames import own_frame
+from ..wire.frames import frame_json, own_frame
 from ..wire.samples import Death, Frame, Raised
 from . import words
 from .finding import Finding
@@ -189,8 +189,7 @@ def _failure(snapshot: Snapshot, alike: list[Rank]) -> Finding:
         )
         fix = "Read its last output, and look for os._exit() or a SystemExit."
     evidence["traceback"] = [
-        {"file": each.file, "line": each.line, "function": each.function, "source": each.source or None}
-        for each in [each for each in frames if each.user or each is frames[0]][:_FRAMES_TOLD]
+        frame_json(each) for each in [each for each in frames if each.user or each is frames[0]][:_FRAMES_TOLD]
     ]
     rest = [each.number for each in alike[1:]]
     return Finding(

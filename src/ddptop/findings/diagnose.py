@@ -28,6 +28,7 @@ from . import (
     slowdown,
     slowing_down,
     throttled_gpu,
+    top_rows,
     unexplained,
     unsynced_gradients,
 )
@@ -101,6 +102,8 @@ def diagnose(snapshot: Snapshot) -> Diagnosis:
     findings = _with_growth_explained(_with_the_crash_explained(snapshot, findings))
     with Contained(failures, "the rule unexplained"):
         findings += unexplained.check(snapshot, findings) if slowdown.has_settled(snapshot) and not failures else ()
+    with Contained(failures, "ranking what is inside"):
+        findings = [top_rows.with_top_rows(snapshot, each) for each in findings]
     findings.sort(
         key=lambda each: (
             not (each.code == "crash" and each.reaches("warning")) and "exception" not in each.evidence,

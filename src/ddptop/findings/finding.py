@@ -26,6 +26,7 @@ class Finding:
     recent_cost: float | None = None  # where the last minute is clearly worse than the whole run
     # The processes whose stacks would give it a line: rank, loader and worker, with -1 for the rank itself.
     suspects: list[tuple[int, int, int]] = field(default_factory=list)
+    loader: int | None = None  # that it is about
 
     @property
     def name(self) -> str:

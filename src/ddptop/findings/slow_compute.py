@@ -6,8 +6,11 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from ..model import causes
+from ..model.inside import modules
 from ..model.snapshot import Snapshot
 from ..wire import codes
+from ..wire.frames import frame_json
+from ..wire.samples import Frame
 from . import gpu_faults, idle_gpu, slowdown, words
 from .finding import Finding
 from .slowdown import Slowdown
@@ -81,13 +84,16 @@ def _one_rank(snapshot: Snapshot, cost: Slowdown, culprits: list[int], typical: 
             f"takes {words.duration(own_us[index] / steps)} a step in {phase}, where rank {typical} takes "
             f"{words.duration(usual_us[index] / steps)}"
         )
+    in_module, its_forward, of_module = _module(snapshot, worst, typical, (sum(own_us) - sum(usual_us)) / steps)
+    detail += f"{words.at(where, ', mostly at ')}.{in_module}"
+    where = where or its_forward
     larger = 2 * tallies[worst].events[causes.IMBALANCE] > 1.6 * tallies[worst].events[causes.STRAGGLE]
     return Finding(
         "slow-compute",
         "one-rank",
         cost.severity,
         f"{words.ranks_do(culprits, 'comes')} late to each sync{slowdown.chain(cost.period, culprits)}. "
-        f"{'It' if len(culprits) == 1 else f'Rank {worst}'} {detail}{words.at(where, ', mostly at ')}."
+        f"{'It' if len(culprits) == 1 else f'Rank {worst}'} {detail}"
         + "".join(f" {each.sentence}" for each in faulty[:1]),
         faulty[0].fix
         if faulty
@@ -106,11 +112,26 @@ def _one_rank(snapshot: Snapshot, cost: Slowdown, culprits: list[int], typical: 
             "ms_per_step": round(own_us[index] / steps / 1000, 1),
             "typical_ms_per_step": round(usual_us[index] / steps / 1000, 1),
             "waiting_ranks": slowdown.victims(cost.period, culprits),
+            **of_module,
             **slowdown.stall_evidence(past),
             **gpu_faults.evidence(faulty),
         },
         recent_cost=cost.recent_cost,
         suspects=suspects,
+    )
+
+
+def _module(snapshot: Snapshot, slow: int, typical: int, gap_us: float) -> tuple[str, Frame | None, dict[str, object]]:
+    """The module in which the two ranks differ: a sentence, its line and evidence."""
+    found = modules.difference(snapshot.ranks[slow].modules, snapshot.ranks[typical].modules, gap_us)
+    if found is None:
+        return "", None, {}
+    module, usual_us = found
+    return (
+        f" The difference is in {module.label}{words.at(module.own_where)}: "
+        f"{words.duration(module.us)} against {words.duration(usual_us)}.",
+        module.own_where,
+        {"module": module.name, "module_type": module.type, "module_forward": frame_json(module.where)},
     )
 
 

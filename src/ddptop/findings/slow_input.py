@@ -14,7 +14,7 @@ from ..model.snapshot import Loader, Rank, Snapshot
 from ..model.totals import LoaderTally
 from ..wire import codes, roles
 from ..wire.samples import Frame, SlowFetch
-from . import own_input, settings, slowdown, words
+from . import in_fetches, own_input, settings, slowdown, words
 from .finding import Finding
 from .slowdown import Slowdown
 
@@ -26,6 +26,7 @@ _THROUGHPUT = ("io-bound", "too-few-workers", "cpu-starved", None)
 _AS_SLOWLY = 0.85
 _MANY_LEAVES = 32
 _ENOUGH_SAMPLES = 5
+_RANKS_SAMPLED = 4
 
 _Member = tuple[Rank, Loader, LoaderTally]
 
@@ -158,7 +159,10 @@ def _finding(starved: _Starved, portion: float) -> Finding:
         cost, where = slowdown.measure(snapshot, causes.RESTART).scaled(portion), loader.facts.where
     workers = _late_workers(starved) if cause == "slow-samples" or not rank.facts.timed else []
     detail, fix = _explain(starved, cause, workers, where)
-    owing = sorted(tally.owed_us, key=lambda worker: -tally.owed_us[worker])[:2] or [0, 1][: loader.facts.num_workers]
+    if cause == "slow-samples":
+        detail += in_fetches.slowest_file(rank, loader)
+    elif cause in ("no-workers", *_THROUGHPUT) and not starved.workers_idle:
+        detail += in_fetches.slowest_stage(snapshot, rank, loader)
     busy = slowdown.busy_but_waiting(snapshot, slowdown.victims(cost.period, numbers))
     return Finding(
         "slow-input",
@@ -172,8 +176,19 @@ def _finding(starved: _Starved, portion: float) -> Finding:
         where,
         {**_evidence(starved, cause, numbers), **slowdown.stall_evidence(past)},
         cost.recent_cost,
-        [*((rank.number, loader.facts.id, each) for each in owing if loader.facts.num_workers), (rank.number, -1, -1)],
+        _suspects(starved),
+        loader.facts.id,
     )
+
+
+def _suspects(starved: _Starved) -> list[tuple[int, int, int]]:
+    """The worst rank, and whatever fetches for it and for the next few."""
+    found = []
+    for rank, loader, tally in starved.members[:_RANKS_SAMPLED]:
+        owing = sorted(tally.owed_us, key=tally.owed_us.__getitem__, reverse=True)[:2] or [0, 1]
+        workers = [(rank.number, loader.facts.id, each) for each in owing[: loader.facts.num_workers or 0]]
+        found += workers + [(rank.number, -1, -1)] * (not workers or not found)
+    return found
 
 
 def _starved_behind_a_lead(starved: _Starved) -> set[int]:
@@ -406,6 +421,8 @@ def _evidence(starved: _Starved, cause: str | None, culprits: list[int]) -> dict
     if cause == "io-bound":
         evidence["mount"] = loader.state.mount
         evidence["read_mb_s"] = round(tally.read_kb_s / tally.readings / 1000, 2) if tally.readings else None
+    if cause in ("slow-samples", "io-bound", "no-workers"):
+        evidence.update(in_fetches.open_files(rank, loader))
     if cause == "slow-samples":
         evidence["slow_batches"] = [
             {

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 
 from ..wire import codes
 from ..wire.debug import Contained
-from ..wire.samples import Flight, RankFacts, RankTick, Span, Tick
+from ..wire.samples import Flight, RankFacts, RankTick, RegionTimes, Span, Tick
 from . import history, incidents, loaders, readings, spans, standstill, trend, waits
 from .groups import Groups
 from .periods import Period, periods
@@ -100,6 +100,8 @@ class Model:
             incidents.remember(self._rank(stack.rank, tick), stack, tick.at_us)
         for lines in tick.lines:
             readings.fold_lines(self._rank(lines.rank, tick), lines)
+        for sampled in tick.sampled:
+            readings.fold_sampled(self._rank(sampled.rank, tick), sampled)
         for profile in tick.profiles:
             self._rank(profile.rank, tick).profile = profile
 
@@ -211,6 +213,8 @@ def _fold_present(rank: RankState, tick: RankTick, at_us: int) -> None:
     rank.volume, rank.alive_us = tick.volume or rank.volume, at_us if now else rank.alive_us
     if tick.death is not None:
         rank.death, rank.died_us = tick.death, at_us - tick.death.age_us
+    rank.modules = tick.modules or rank.modules
+    rank.regions = RegionTimes(tick.regions.of_us, tick.regions.totals) if tick.regions else rank.regions
     readings.fold_stream(rank, tick)
     rank.allocator_mb = tick.allocator_mb or rank.allocator_mb
     for sync in [*tick.entered, now.sync] if now and now.sync else tick.entered:

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections import Counter
+from dataclasses import replace
 from operator import add
 
+from ..wire.branches import FILES, Counts, pruned
 from ..wire.codes import BLOCKED
 from ..wire.roles import with_top_lines
-from ..wire.samples import Frame, GpuReading, Lines, RankTick, Tick
+from ..wire.samples import Frame, GpuReading, Lines, RankTick, Sampled, Tick
 from .state import RankState
 from .totals import GpuState, LineCounts, NodeState, StreamHabits
 
@@ -16,6 +18,7 @@ _HABIT_TICKS = 30
 _FAULTS_KEPT = 8
 _LINES_KEPT = 16
 _LINE_SAMPLES = 1000  # beyond this, older samples fade
+_TREE_SAMPLES = 4000
 _MEMORY_STEPS_US = (3_000_000, 300_000_000)
 _FILES_STEPS_US = (500_000, 60_000_000)
 _POINTS = 7
@@ -36,6 +39,20 @@ def fold_lines(rank: RankState, lines: Lines) -> None:
     by_role: Counter[tuple[str, Frame | None]] = Counter({(role, frame): n // fade for role, frame, n in known.roles})
     by_role.update({(role, frame): n for role, frame, n in lines.roles})
     known.roles = with_top_lines(by_role, _LINES_KEPT)
+
+
+def fold_sampled(rank: RankState, new: Sampled) -> None:
+    same = [each for each in rank.sampled if (each.kind, each.loader) == (new.kind, new.loader)]
+    old = same[0].branches if same else []
+    fade = 2 if sum(each.samples for each in old) > _TREE_SAMPLES else 1
+    counts: Counts = Counter({(path, where): samples // fade for path, where, samples in old})
+    counts.update({(path, where): samples for path, where, samples in new.branches})
+    rank.sampled = [*(each for each in rank.sampled if each not in same), replace(new, branches=pruned(counts))]
+    if new.kind == FILES and new.loader in rank.loaders:
+        mounts: Counter[str] = Counter()
+        for (path, _), samples in counts.items():
+            mounts.update(dict.fromkeys(path[:1], samples))
+        rank.loaders[new.loader].mount = max(mounts, key=mounts.__getitem__, default=None)
 
 
 def fold_stream(rank: RankState, tick: RankTick) -> None:

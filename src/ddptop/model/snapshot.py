@@ -17,9 +17,12 @@ from ..wire.samples import (
     Group,
     JobFacts,
     LoaderFacts,
+    Modules,
     Now,
     OpenFiles,
     RankFacts,
+    RegionTimes,
+    Sampled,
     Sync,
     Usage,
     Volume,
@@ -84,6 +87,9 @@ class Rank(Struct, frozen=True, gc=False):
     habits: StreamHabits | None
     stacks: Sequence[Seen]
     lines: Sequence[LineCounts]
+    sampled: list[Sampled]
+    modules: Modules | None
+    regions: RegionTimes | None
     memory_mb: list[list[tuple[int, int]]]
     files: OpenFiles | None
     open_files: list[list[tuple[int, int]]]
@@ -267,6 +273,9 @@ def _rank(
         habits=rank.habits,
         stacks=list(map(replace, rank.stacks)) if rank.stacks else (),
         lines=list(map(replace, rank.lines)) if rank.lines else (),
+        sampled=rank.sampled,
+        modules=rank.modules,
+        regions=rank.regions,
         memory_mb=rank.memory_mb,
         files=rank.files,
         open_files=rank.open_files,

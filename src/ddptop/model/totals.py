@@ -115,6 +115,9 @@ class RankTotals(Record):
     stacks: list[Seen] = []
     moved_us: dict[int, int] = {}  # when it (-1) or a worker was last seen to move inside a stall
     lines: list[LineCounts] = []
+    sampled: list[s.Sampled] = []  # one for each kind and loader
+    modules: s.Modules | None = None
+    regions: s.RegionTimes | None = None  # without its slices
     memory_mb: list[list[tuple[int, int]]] = []  # a fine and a coarse series of time and size
     files: s.OpenFiles | None = None  # the latest while it worked, or the nearest to the limit
     open_files: list[list[tuple[int, int]]] = []  # a fine and a coarse series of time and number

@@ -11,10 +11,11 @@ from datetime import datetime, timedelta
 from ..collect.collector import DEFAULT_STEPS
 from ..collect.protocol import Request
 from ..findings.diagnose import Diagnosis, diagnose
-from ..model.snapshot import Snapshot
+from ..model.snapshot import Rank, Snapshot
 from ..wire.errors import UserError
 from .archive import Archive, IncidentTime
 from .cursor import Cursor
+from .merge import FOCUS_EVERY_S
 from .watched import Watched
 
 _SPEEDS = (0.25, 0.5, 1, 2, 4, 8, 16, 32, 64)
@@ -38,6 +39,8 @@ class Timeline:
 
     def __init__(self, live: Watched | None = None, archive: Archive | None = None) -> None:
         self.messages: list[str] = []
+        self.watched: list[Rank] = []  # are sampled for as long as they are here; any thread may set it
+        self._focused = 0.0
         self._live = live
         self._cursor = None if archive is None else Cursor(archive)
         self._mode = "live"
@@ -60,6 +63,9 @@ class Timeline:
             self.messages.append(self._live.answers.popleft().answer or "")
         now = time.monotonic()
         passed_s, self._polled = now - self._polled, now
+        if self._live and not self._live.ended and self.watched and now - self._focused > FOCUS_EVERY_S:
+            self._focused = now
+            self._live.send(Request("focus", targets=[each for rank in self.watched for each in _processes(rank)]))
         if self._cursor is not None and self._mode == "playing":
             changed |= self._play(self._cursor, passed_s)
         if now - self._drawn >= _FOLLOW_S * (1 if self._live is None else 2):
@@ -213,6 +219,13 @@ class Timeline:
         self._bounds_us = (first_us, snapshot.at_us)
         if snapshot.first_us == first_us:
             self._incident_times.update(IncidentTime(each.at_us, each.for_us) for each in snapshot.incidents)
+
+
+def _processes(rank: Rank) -> list[tuple[int, int, int]]:
+    """It, and two workers of the loader that it reads."""
+    loader = rank.loader_in_use
+    workers = [(rank.number, loader.facts.id, row.id) for row in loader.state.workers[:2]] if loader else []
+    return [(rank.number, -1, -1), *workers]
 
 
 def _parse_time(text: str, first_us: int, last_us: int) -> int:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import accumulate
 
 from rich.text import Text
 
@@ -21,11 +22,14 @@ _STALLS_LISTED = 8
 _GROUPS_LISTED = 20
 
 
-def findings_view(diagnosis: Diagnosis, notices: Sequence[str], width: int) -> list[Text]:
-    lines = [line for each in diagnosis.findings for line in _finding(each, width)] or [
-        *headline(diagnosis, width),
-        Text(),
-    ]
+def findings_view(
+    diagnosis: Diagnosis, notices: Sequence[str], width: int, chosen: int = 0
+) -> tuple[list[Text], list[int]]:
+    """With the line at which each finding begins."""
+    blocks = [_finding(each, width) for each in diagnosis.findings]
+    if chosen < len(blocks) and diagnosis.findings[chosen].ranks:
+        blocks[chosen][0] = Text.assemble(("▸", "bold"), blocks[chosen][0][1:], style=blocks[chosen][0].style)
+    lines = [line for block in blocks for line in block] or [*headline(diagnosis, width), Text()]
     groups = incidents.grouped(diagnosis.snapshot.incidents)
     for group in groups[:_GROUPS_LISTED]:
         lines += _group(group, width)
@@ -33,7 +37,7 @@ def findings_view(diagnosis: Diagnosis, notices: Sequence[str], width: int) -> l
         lines.append(Text(f" and {len(groups) - _GROUPS_LISTED:,} more kinds of stall, in `report --json`", "dim"))
     for notice in notices_of(diagnosis.snapshot, notices):
         lines += wrapped(notice, width, Text(" Note  ", "bold"), "dim")
-    return lines
+    return lines, [0, *accumulate(map(len, blocks))][:-1]
 
 
 def _finding(finding: Finding, width: int) -> list[Text]:

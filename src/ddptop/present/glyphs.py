@@ -28,7 +28,7 @@ SEVERITY = {"critical": ("✖", "bold red"), "warning": ("▲", "bold yellow"), 
 _LEVELS = "▁▂▃▄▅▆▇"
 _TO_ASCII = str.maketrans(
     {part.glyph: part.ascii_glyph for part in (*PARTS, COPY)}
-    | dict(zip(_LEVELS + "µ…≥✖▲●✔▸◀─━┃▾▴", "_.,-=*#" + "u~>X!*+><-=|v^", strict=True))
+    | dict(zip(_LEVELS + "µ…≥✖▲●✔▸◀─━┃▾▴×", "_.,-=*#" + "u~>X!*+><-=|v^x", strict=True))
 )
 
 

@@ -12,6 +12,7 @@ from ..findings.wall_time import start_up_parts
 from ..model.periods import Period
 from ..model.snapshot import Snapshot
 from ..model.throughput import throughput
+from ..wire.frames import frame_json
 from ..wire.samples import WallTime
 from . import glyphs, units
 
@@ -32,7 +33,7 @@ def as_json(diagnosis: Diagnosis) -> dict[str, Any]:
         and {
             "rank": start_up.rank,
             "seconds": {name: us / 1e6 for name, us in start_up.parts_us.items()},
-            "lines": [{"where": units.frame_json(frame), "seconds": us / 1e6} for frame, us in start_up.lines],
+            "lines": [{"where": frame_json(frame), "seconds": us / 1e6} for frame, us in start_up.lines],
         },
         **{name: None if each is None else round(each, 2) for name, each in rates._asdict().items()},
         "step_times": {"steps_each": snapshot.trend.steps, "median_s": [us / 1e6 for us in snapshot.trend.step_us]},

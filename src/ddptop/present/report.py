@@ -15,11 +15,11 @@ from ..model.overhead import overhead
 from ..model.snapshot import Loader, Rank, Snapshot
 from ..model.totals import GpuState, LoaderTally
 from ..wire import codes
+from ..wire.frames import frame_json
 from ..wire.samples import Usage, WorkerRow
-from . import life
+from . import inside, life
 from .figures import kernel_figures, slowdown_reasons
 from .notices import notices_of
-from .units import frame_json
 
 SCHEMA = 1
 Json = dict[str, Any]
@@ -38,6 +38,7 @@ def report(diagnosis: Diagnosis, notices: Sequence[str] = ()) -> Json:
         "groups": [_group(use) for use in snapshot.uses.values()],
         "findings": [finding(each) for each in diagnosis.findings],
         "incidents": [_incidents(group) for group in incidents.grouped(snapshot.incidents)],
+        "details": inside.details_json(diagnosis),
         "notices": notices_of(snapshot, notices),
     }
 
@@ -96,10 +97,14 @@ def _rank(snapshot: Snapshot, rank: Rank) -> Json:
         "phase": codes.PHASE_NAMES[rank.now.phase] if rank.now else None,
         "waits_for": rank.blames,
         "stage": rank.stage,
-        "loaders": [_loader(each, tally.loaders.get(each.facts.id)) for each in rank.loaders],
+        "loaders": [
+            _loader(each, tally.loaders.get(each.facts.id)) | inside.loader_json(snapshot, rank, each)
+            for each in rank.loaders
+        ],
         "workers": [_worker(loader, row) for loader in rank.loaders for row in loader.state.workers],
         "gpus": [_gpu(gpu, allocators.get(gpu.facts.uuid)) for gpu in rank.gpus],
         "kernels": kernel_figures(rank.profile) if rank.profile else None,
+        **inside.rank_json(snapshot, rank),
     }
 
 

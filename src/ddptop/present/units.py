@@ -44,17 +44,6 @@ def significant(value: float) -> str:
     return f"{value:.1f}" if value >= 9.995 else f"{value:.2f}" if value >= 0.01 else f"{value:.4f}"
 
 
-def frame_json(frame: Frame | None) -> dict[str, object] | None:
-    if frame is None:
-        return None
-    return {
-        "file": frame.file,
-        "line": frame.line,
-        "function": frame.function,
-        "source": frame.source or None,
-    }
-
-
 def abbreviated(value: float) -> str:
     scale, suffix = next((each for each in ((1e6, "M"), (1e3, "k")) if value >= 10 * each[0]), (1, ""))
     return f"{significant(value / scale)}{suffix}"
@@ -139,7 +128,12 @@ def evidence(finding: Finding) -> list[tuple[str, str]]:
 def _plain(value: object, name: str) -> str:
     if name in _RANK_LISTS and isinstance(value, list):
         return words.ranks(value)
-    if name == "traceback" and isinstance(value, dict):
+    if name == "top" and isinstance(value, dict):
+        where = value["where"] and Frame(value["where"]["file"], value["where"]["line"], "")
+        return f"{value['share']:.0%} {value['name']}{words.at(where)}"
+    if name in ("files", "mounts") and isinstance(value, dict):
+        return f"{value['share']:.0%} {value.get('path') or value['mount']}"
+    if name in ("traceback", "module_forward") and isinstance(value, dict):
         place = f"{words.place(Frame(value['file'], value['line'], ''))} in {value['function']}"
         return f"{place}: {value['source']}" if value["source"] else place
     if name == "victims" and isinstance(value, dict):

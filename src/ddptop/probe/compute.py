@@ -16,13 +16,14 @@ from torch import Tensor, is_anomaly_enabled, is_grad_enabled
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from ..wire.codes import BACKWARD, BLOCKED, COMPILE, COMPUTE_PHASES, FORWARD, GC, HOST, OPTIMIZER
-from . import devices, gradients, groups, private, switches
+from . import devices, gradients, groups, layers, private, switches
 from .batches import elements, volume
 from .ddp import Marker
 from .guard import Guard, guarded, wrap
 from .imports import after_import
+from .layers import schedule
 from .loop import begin_run, count_backward, loop, take_batch
-from .modules import wrap_modules
+from .modules import INNER, wrap_modules
 from .rank import rank
 from .responder import calling_line
 from .switches import Anomaly
@@ -68,7 +69,7 @@ _explain_shortfall = guarded("finding unused parameters", Marker.explain_shortfa
 
 def install() -> None:
     rank.resets.append(_state.reset)
-    wrap_modules(Guard("timing forward"), _BEFORE_FORWARD, _enter_forward, _leave_forward)
+    wrap_modules(Guard("timing forward"), layers.heard, _enter_forward, _leave_forward)
     wrap("timing backward", private.RUN_BACKWARD, _enter_backward, _leave_backward)
     optimizer = Guard("timing the optimizer and counting steps")
     register_optimizer_step_pre_hook(guarded(optimizer, _enter_optimizer))
@@ -116,10 +117,13 @@ def _leave_compiled() -> None:
 
 
 def _enter_forward(model: int, module: Any, args: Args, kwargs: object) -> Token | None:
-    """Only the outermost call counts. An optimizer's closure may hold one."""
+    """Only the outermost call counts, but in a step whose modules are timed. An optimizer's closure may hold one."""
     phase = rank.phase
     if phase not in _BEFORE_FORWARD or get_ident() != rank.thread:
-        return None
+        if schedule.step is None or not rank.is_training_thread():
+            return None
+        layers.enter(module, model)
+        return INNER
     if not _state.met_module:
         if not rank.started and not rank.start():
             return None
@@ -151,6 +155,10 @@ def _enter_forward(model: int, module: Any, args: Args, kwargs: object) -> Token
         loop.batches_before = rank.batches
     else:
         loop.forwards += 1
+    if (rank.steps or rank.batches) >= schedule.due:
+        layers.turn()
+    if schedule.step is not None:
+        layers.enter(module, model)
     return phase, model
 
 
@@ -175,6 +183,10 @@ def _meet_model(model: int, module: Any) -> None:
 
 
 def _leave_forward(token: Token, result: Any) -> None:
+    if schedule.step is not None:
+        layers.leave(result)
+    if token is INNER:
+        return
     phase, model = token
     with private.unobserved():
         _state.has_loss = not result.ndim if type(result) is Tensor else _holds_loss(result)
@@ -196,7 +208,10 @@ def _enter_backward(args: Args, kwargs: dict[str, Any]) -> tuple[int, Marker | N
     if phase == BACKWARD:  # reentrant checkpointing
         if Marker.latest is not None and args[0]:
             Marker.latest.watch_nested(args[0][0])
-        return None
+        if schedule.step is None or not rank.is_training_thread():
+            return None
+        layers.enter_backward(args[0])
+        return phase, None, ()
     # A module or a compiled function may hold the whole step, but autograd.grad() in one is part of its forward.
     if phase != HOST and phase != OPTIMIZER and not (phase == FORWARD and kwargs.get("accumulate_grad")):
         return None
@@ -213,12 +228,18 @@ def _enter_backward(args: Args, kwargs: dict[str, Any]) -> tuple[int, Marker | N
     if not _state.has_loss:
         rank.phase = FORWARD  # what led up to this was the loss, though no module computed it
     rank.resume(BACKWARD)
+    if schedule.step is not None:
+        layers.enter_backward(args[0])
     marker = Marker.latest
     return phase, marker.watch(args[0][0]) if marker is not None and args[0] else None, args[0]
 
 
 def _leave_backward(token: tuple[int, Marker | None, Args], result: object) -> None:
     phase, marker, roots = token
+    if schedule.step is not None:
+        layers.leave(None)
+    if phase == BACKWARD:
+        return
     if marker is not None:
         marker.watching = False
         if marker.fell_short:

@@ -17,9 +17,10 @@ import torch
 from ..wire.codes import GPU_WORK, HOST
 from ..wire.debug import dropped
 from . import guard
-from .timer import Close, Site, SyncFields, Timer
+from .timer import Close, Site, SyncFields, Tell, Timer
 
 MAX_PENDING = 4096
+_MAX_NOTES = 16384  # between two marks
 CLOSE_LOOK_NS = 1_000_000  # between looks at a stream that works outside the model's phases
 REST_NS = 70_000_000  # between other looks
 _READ_AT_PENDING = 32
@@ -28,6 +29,8 @@ _CAUGHT_UP_NS = 200_000
 _DOUBTFUL_NS = 2_000_000
 _FIRST_WATCHES, _WATCHES = 16, 64
 _LATE_LOOK_NS = 20_000_000  # a look says nothing of what was longer ago than this, unless the work is long
+
+_Note = tuple[Any, int, Tell, object]  # its event, when the host passed it, whom to tell and about what
 
 # Destroying an event in a forked child aborts it, so no clock is ever let go: not even by a DataLoader worker.
 _immortal: list[CudaClock] = []
@@ -63,7 +66,8 @@ class CudaClock:
         self.watching = False  # the interval that the host is in deserves close looks
         self.bell = _thread.allocate_lock()  # released as such an interval begins
         self._timer = timer
-        self._pending: deque[tuple[Any, int, int, Close | None, SyncFields, Site | None]] = deque()
+        self._pending: deque[tuple[Any, int, int, Close | None, SyncFields, Site | None, list[_Note]]] = deque()
+        self._notes: list[_Note] = []  # since the last mark; they are read with the next
         self._interval = (timer.phase, timer.sync, timer.site)  # the host's
         self._free: list[Any] = []
         self._last: Any = None
@@ -85,9 +89,8 @@ class CudaClock:
             return
         timer, pending = self._timer, self._pending
         if len(pending) < MAX_PENDING:
-            event = self._free.pop() if self._free else torch.cuda.Event(enable_timing=True)
-            event.record(self.stream)
-            pending.append((event, phase, host_ns, close, self._interval[1], self._interval[2]))
+            notes, self._notes = self._notes, []
+            pending.append((self._recorded(), phase, host_ns, close, self._interval[1], self._interval[2], notes))
         else:
             guard.note(f"some time is in the wrong part, as the host got over {MAX_PENDING:,} marks ahead of the GPU")
         self._interval = (timer.phase, timer.sync, timer.site)
@@ -103,6 +106,17 @@ class CudaClock:
             self._watches[phase] -= 1
             if self.bell.locked():
                 self.bell.release()
+
+    def note(self, tell: Tell, about: object) -> bool:
+        if capturing() or len(self._notes) >= _MAX_NOTES:
+            return False
+        self._notes.append((self._recorded(), monotonic_ns(), tell, about))
+        return True
+
+    def _recorded(self) -> Any:
+        event = self._free.pop() if self._free else torch.cuda.Event(enable_timing=True)
+        event.record(self.stream)
+        return event
 
     def read(self) -> bool:
         """Give the timer every mark that the device has passed. True if it has passed them all."""
@@ -123,7 +137,7 @@ class CudaClock:
         interval = self._interval
         busy = bool(self._pending) or not self.stream.query()
         if self._pending:
-            _, phase, left_ns, _, sync, site = self._pending[0]
+            _, phase, left_ns, _, sync, site, _ = self._pending[0]
             return Position(phase, sync, site, True, left_ns)
         if interval[0] == HOST and interval is self._interval and self._last is not None:
             self._split_host_time(busy)
@@ -152,7 +166,9 @@ class CudaClock:
     def _read(self) -> None:
         pending = self._pending
         while pending and not Capture.depth and pending[0][0].query():
-            event, phase, host_ns, close, _, _ = pending.popleft()
+            event, phase, host_ns, close, _, _, notes = pending.popleft()
+            for each in notes:
+                self._read_note(phase, *each)
             reached_ns = host_ns
             if self._last is not None:
                 reached_ns = self._last_ns + int(self._last.elapsed_time(event) * 1e6)
@@ -163,6 +179,13 @@ class CudaClock:
                 self._end_host_time(host_ns)
             self._advance(GPU_WORK if phase == HOST else phase, self._last_ns, close)
             self._last_phase, self._working_ns = phase, 0
+
+    def _read_note(self, phase: int, event: Any, host_ns: int, tell: Tell, about: object) -> None:
+        reached_ns = host_ns
+        if self._last is not None and event.query():  # the training stream may have changed since
+            reached_ns = self._last_ns + int(self._last.elapsed_time(event) * 1e6)
+        self._free.append(event)
+        tell(about, phase, reached_ns)
 
     def _end_host_time(self, host_ns: int) -> None:
         """Account for the time until the host left the interval. From then on the stream had work."""

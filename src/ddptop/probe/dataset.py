@@ -1,17 +1,19 @@
-"""What a worker's copy of a dataset holds: its random generators, and its longest Python container.
+"""What a dataset holds: its random generators, its longest Python container, and its transforms.
 
-It is looked at once, around the worker's first fetch. None of the job's code runs, and no number is drawn.
+A worker's copy is looked at around its first fetch. None of the job's code runs, and no number is drawn.
 """
 
 from __future__ import annotations
 
+import dis
 import hashlib
 import pickle
 import random
 import sys
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from itertools import islice
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
 import torch
@@ -19,8 +21,11 @@ import torch
 from .attributes import line_using
 
 _OBJECTS = 200
-_SHORT = 16  # a container of so few items is looked into, as a list of transforms is
+_SHORT = 32  # a container of so few items is looked into, as a list of transforms is
 _LONG = 10_000
+_METHODS = 120  # so many fit on a worker's board
+_CALLS = ("__call__", "forward", "__getitem__", "__iter__")
+_UNUSED = ("__init__", "__repr__", "__len__", "extra_repr")
 
 
 class Inspection:
@@ -52,16 +57,40 @@ class Inspection:
         }
 
 
+def methods_of(dataset: object) -> list[tuple[str, int, int, list[str]]]:
+    """For the dataset and its transforms: each method's file, first and last line, and the classes that have it.
+
+    A stack shows only where a method was written, which for an inherited one is not the class that is at work.
+    """
+    kinds = [type(each) for _, _, value in _held(dataset) for each in _members(value) if callable(each)]
+    users: dict[Any, list[str]] = {}
+    for kind in dict.fromkeys([type(dataset), *kinds]):
+        members = {name: each for base in reversed(kind.__mro__) for name, each in list(vars(base).items())}
+        for name, each in members.items():
+            if type(each) is FunctionType and "/torch/" not in each.__code__.co_filename and name not in _UNUSED:
+                users.setdefault(each.__code__, []).append(kind.__name__[:60])
+    return [
+        (code.co_filename, code.co_firstlineno, max(line or 0 for _, line in dis.findlinestarts(code)), names)
+        for code, names in sorted(users.items(), key=lambda item: item[0].co_name not in _CALLS)[:_METHODS]
+    ]
+
+
 def _held(dataset: object) -> Iterator[tuple[object, str, Any]]:
     """Each attribute, with its owner, of the dataset and of the objects that it leads to."""
     todo, seen = [dataset], {id(dataset)}
     for owner in islice(todo, _OBJECTS):  # which grows as it is read
-        for name, value in islice(_attributes(owner).items(), _OBJECTS):
+        for name, value in list(islice(_attributes(owner).items(), _OBJECTS)):  # the job may be changing it
             yield owner, name, value
-            for each in value if type(value) in (list, tuple) and len(value) <= _SHORT else (value,):
+            for each in _members(value):
                 if id(each) not in seen and _attributes(each):
                     seen.add(id(each))
                     todo.append(each)
+
+
+def _members(value: Any) -> list[Any]:
+    if type(value) in (dict, OrderedDict) and len(value) <= _SHORT:
+        return list(value.values())
+    return list(value) if type(value) in (list, tuple) and len(value) <= _SHORT else [value]
 
 
 def _attributes(owner: object) -> dict[str, Any]:

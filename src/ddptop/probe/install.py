@@ -21,9 +21,11 @@ from . import (
     gradients,
     groups,
     guard,
+    layers,
     loaders,
     loop,
     private,
+    regions,
     responder,
     saving,
     switches,
@@ -47,7 +49,7 @@ def install() -> None:
     if guard.problems:
         rank.open()  # to report that, as hooks that torch.compile can see would slow the job
         return
-    parts = [responder, compute, loop, switches, ending, saving, devices, loaders, worker, window]
+    parts = [responder, compute, layers, regions, loop, switches, ending, saving, devices, loaders, worker, window]
     if torch.distributed.is_available():
         parts += [groups, collectives, functional, ddp, gradients]
     for part in parts:

@@ -17,6 +17,7 @@ from ..wire.codes import COMPUTE_PHASES, DATA, EPOCH_START, HOST
 from ..wire.debug import dropped
 from . import private, window
 from .batches import count_leaves, elements, fingerprint, volume
+from .dataset import methods_of
 from .guard import RAISED, guarded, note, wrap
 from .imports import after_import
 from .loop import loop, take_batch
@@ -28,6 +29,7 @@ Args = tuple[Any, ...]
 
 _FEATURE = "timing the DataLoader"
 _PASSES_KEPT = 3
+_DESCRIBED = 2  # loaders whose methods fit on the board
 _RELAYED = -1  # in place of the phase to go back to
 _OTHERS = object()
 _REMAKERS = ("/accelerate/data_loader.py", "/utilities/data.py")
@@ -75,6 +77,10 @@ _reading: list[_Entry | None] = [None]  # of the latest batch
 def install() -> None:
     rank.resets.append(_forget)
     rank.requests["queues"] = lambda request: _post_queues()
+    rank.requests["methods"] = _own_methods
+    rank.requests["positions"] = lambda request: {
+        each.id: (each.epochs, private.position(state)) for each, state in _own()
+    }
     _hook_class("torch.utils.data", "DataLoader")
     stateful = private.STATEFUL_LOADER  # it overrides both methods, and calls neither of torch's
     after_import(stateful, guarded(_FEATURE, lambda: _hook_class(stateful, "StatefulDataLoader")))
@@ -277,13 +283,23 @@ def _end_fingerprints(entry: _Entry) -> None:
         rank.publish()
 
 
+def _under_way() -> list[tuple[_Entry, dict[str, Any]]]:
+    """Each with its iterator's dict. Taking only that, this thread never holds the last reference to an iterator."""
+    states = [(entry, getattr(entry.iterator and entry.iterator(), "__dict__", None)) for entry in list(_entries)]
+    return [(entry, state) for entry, state in states if state is not None]
+
+
+def _own() -> list[tuple[_Entry, dict[str, Any]]]:
+    return [each for each in _under_way() if not each[0].has_workers]
+
+
+def _own_methods(request: object) -> dict[int, object]:
+    return {entry.id: methods_of(private.dataset_of(state)) for entry, state in _own()[:_DESCRIBED]}
+
+
 def _post_queues() -> None:
     loaders = {}
-    for entry in list(_entries):
-        # Taking only its dict, this thread never holds the last reference to an iterator.
-        state = getattr(entry.iterator and entry.iterator(), "__dict__", None)
-        if state is None:
-            continue
+    for entry, state in _under_way():
         try:
             workers = private.worker_queues(state)
         except (OSError, IndexError):  # it is shutting down or starting up

@@ -13,6 +13,7 @@ from .patching import at_last_line_of, put_in_place
 from .rank import rank
 
 _TARGET = private.Target("torch.nn", "Module.__call__")
+INNER = (-1, 0)  # the token of a call within another, whose errors the outer one may yet catch
 
 
 def wrap_modules(
@@ -40,7 +41,8 @@ def wrap_modules(
                     result = (self._compiled_call_impl or self._call_impl)(*args, **kwargs)
                     return result
                 except Exception as error:
-                    witness(error)
+                    if token is not INNER:
+                        witness(error)
                     raise
                 finally:
                     try:

@@ -113,6 +113,10 @@ def functional_targets(name: str) -> list[Target]:
     return [Target("torch", f"ops.{space}.{name}{overload}._op") for space in spaces for overload in ("", ".default")]
 
 
+def range_method(name: str) -> Target:
+    return Target(_PROFILER, f"record_function.{name}")
+
+
 def waits_at_once(caller: FrameType, options: object) -> bool:
     """Whether torch's own function made this launch, and will call `wait` next. It says so from 2.8 on."""
     return (
@@ -221,13 +225,53 @@ def reduces_in_python(ddp: Any) -> bool:
     return bool(getattr(ddp, "_use_python_reducer", False))
 
 
+def nodes_below(roots: list[Any]) -> list[Any]:
+    nodes, seen = roots.copy(), {None, *roots}
+    for node in nodes:  # which grows as it is read
+        for each, _ in node.next_functions:
+            if each not in seen:
+                seen.add(each)
+                nodes.append(each)
+    return nodes
+
+
+# Each thread numbers the autograd nodes that it makes, and backward runs the highest that is ready first.
+number_of_node: Callable[[Any], int] = methodcaller("_sequence_nr")
+
+
+def next_node_number() -> int:
+    return int(torch.autograd._get_sequence_nr())
+
+
+def compiles_backward() -> bool:
+    """Then hooks on nodes would be traced."""
+    return bool(getattr(sys.modules.get("torch._dynamo.compiled_autograd"), "compiled_autograd_enabled", False))
+
+
+def put_first_among_hooks(tensor: Any, key: str, hook: Callable[[Any], None]) -> None:
+    """Ahead of the gradient hooks of a tensor that has any, and is no leaf."""
+    if (hooks := tensor._backward_hooks) and key not in hooks and tensor.grad_fn is not None:
+        theirs = dict(hooks)
+        hooks.clear()
+        hooks.update({key: hook, **theirs})
+
+
+def children_of(module: Any) -> list[tuple[str, Any]]:
+    """As `named_children`, which a subclass may override."""
+    return [(name, each) for name, each in vars(module)["_modules"].items() if each is not None]
+
+
+def compiled_module(module: Any) -> Any:
+    """The module whose forward is compiled when this one is called, if any."""
+    own = vars(module)
+    if type(module).__name__ == "OptimizedModule":
+        return own["_modules"].get("_orig_mod")
+    return module if own.get("_compiled_call_impl") else None
+
+
 def leaves_below(root: Any) -> tuple[set[int], bool]:
     """The ids of the tensors that a graph leads to, and whether reentrant checkpointing hides a part of it."""
-    nodes, seen = [root], {root}
-    for node in nodes:  # which grows as it is read
-        new = {each for each, _ in node.next_functions if each is not None} - seen
-        seen |= new
-        nodes += new
+    nodes = nodes_below([root])
     opaque = any("Checkpoint" in type(node).__name__ for node in nodes)
     return {id(node.variable) for node in nodes if type(node).__name__ == "AccumulateGrad"}, opaque
 
@@ -293,6 +337,10 @@ def pass_length(iterator: Any) -> int | None:
 def position(state: dict[str, Any]) -> int:
     """The batches that an iterator has given, from its `__dict__`."""
     return int(state.get("_num_yielded", 0))
+
+
+def dataset_of(state: dict[str, Any]) -> object:
+    return state.get("_dataset")
 
 
 def describe_iterator(iterator: Any) -> dict[str, Any]:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import struct
+from collections.abc import Callable
 from time import monotonic_ns
-from typing import Protocol
+from typing import Any, Protocol
 
 from ..wire import ring
-from ..wire.codes import BLOCKED, HOST, PAUSE_FLOOR_US, PHASES
+from ..wire.codes import BACKWARD, BLOCKED, COMPUTE_PHASES, FORWARD, GPU_WORK, HOST, OPTIMIZER, PAUSE_FLOOR_US, PHASES
 from ..wire.ring import (
     GROUP,
     LAST_STAMP,
@@ -28,6 +29,7 @@ SyncFields = tuple[int, int, int, int, int]  # group, seq, op, nbytes, message
 NO_SYNC: SyncFields = (0, 0, 0, 0, 0)
 Site = tuple[str, int, str]  # file, line, function
 Close = bytes  # the part of a record before its totals, as it was when the host ended the span
+Tell = Callable[[Any, int, int], None]  # hears what a note is about, the phase and the time at which it was reached
 
 _PAUSE_NS = 1000 * PAUSE_FLOOR_US
 _CAPACITY = ring.RANK.capacity
@@ -41,6 +43,9 @@ class Clock(Protocol):
 
     def mark(self, phase: int, host_ns: int, close: Close | None, /) -> None:
         """The time since the last mark was spent in `phase`. Tell the timer once the device is past it."""
+
+    def note(self, tell: Tell, about: object, /) -> bool:
+        """As `Timer.when_reached`."""
 
 
 class Timer:
@@ -121,6 +126,23 @@ class Timer:
             now_ns = monotonic_ns()
             self._slot[ring.BEGAN_NS] += now_ns - self.through_ns
             self._slot[SINCE_NS] = self.through_ns = now_ns
+
+    def when_reached(self, tell: Tell, about: object) -> bool:
+        """Call `tell` once the device has come as far as the host is now. False if that cannot be known."""
+        if self.clock is not None:
+            return self.clock.note(tell, about)
+        tell(about, self.phase, monotonic_ns())
+        return True
+
+    def computed_ns(self, phase: int, at_ns: int) -> int:
+        """For a `Tell`: all the compute until then."""
+        totals_ns = self._totals_ns
+        open_ns = at_ns - self.through_ns if phase in COMPUTE_PHASES else 0
+        return totals_ns[FORWARD] + totals_ns[BACKWARD] + totals_ns[OPTIMIZER] + totals_ns[GPU_WORK] + open_ns
+
+    @property
+    def began_ns(self) -> int:
+        return self._slot[ring.BEGAN_NS]
 
     def set_source(self, loader: int, worker: int) -> None:
         """Where the next batch is to come from."""

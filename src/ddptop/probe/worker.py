@@ -18,7 +18,7 @@ from ..wire.codes import DONE, FETCHING, IDLE, STARTING, UNKNOWN
 from ..wire.debug import dropped, ignoring
 from ..wire.runtime import ASK_SUFFIX, JOB_VARIABLE
 from . import guard, private, responder
-from .dataset import Inspection
+from .dataset import Inspection, methods_of
 from .guard import RAISED, guarded, wrap
 from .imports import after_import
 from .rank import open_ring, rank
@@ -38,6 +38,7 @@ class _Worker:
         self.ring = writer
         self.thread = get_ident()
         self.fetching = False
+        self.dataset: object = None
         self.inspection: Inspection | None = None  # until its first fetch has ended
         try:
             self._schedstat: int | None = os.open("/proc/thread-self/schedstat", os.O_RDONLY)
@@ -45,7 +46,10 @@ class _Worker:
             dropped()
             self._schedstat = None
         writer.show(monotonic_ns(), STARTING)
-        responder.start(writer, {}, lambda: self.thread)
+        responder.start(writer, {"methods": self._methods}, lambda: self.thread)
+
+    def _methods(self, request: object) -> dict[int, object]:
+        return {} if self.dataset is None else {-1: methods_of(self.dataset)}
 
     def clocks(self) -> tuple[int, int, int]:
         """Wall time, time on a core, and time runnable but kept off one."""
@@ -89,7 +93,7 @@ def _before_first_fetch(args: Args, kwargs: object) -> None:
     if not _Worker.tried and torch.utils.data.get_worker_info() is not None:
         _become_worker()  # in another library's worker loop
     if _Worker.current is not None and not _Worker.hooked:  # a rank's own fetches need no hook
-        _Worker.hooked = True
+        _Worker.hooked, _Worker.current.dataset = True, args[1]
         _begin_inspection(_Worker.current, args[1])
         for target in _FETCHES:
             wrap(_FEATURE, target, _enter_fetch, _leave_fetch)

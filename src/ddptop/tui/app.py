@@ -15,6 +15,9 @@ from textual.message import Message
 from textual.timer import Timer
 from textual.widgets import ContentSwitcher, Input
 
+from ..findings import top_rows
+from ..findings.finding import Finding
+from ..model.inside.trees import peers_of
 from ..playback.timeline import Timeline, View
 from ..present.layout import wrapped
 from ..present.rank_rows import SORTS
@@ -22,7 +25,7 @@ from ..wire.errors import UserError
 from . import chrome
 from .keys import KEYS, Help
 from .lines import Lines
-from .panes import VIEWS, Choices, Overview, Pane, Stacks
+from .panes import VIEWS, Choices, Findings, Inside, Overview, Pane, Stacks
 
 _MESSAGE_S = 6
 _DRAWING_S = 0.04
@@ -146,6 +149,11 @@ class Viewer(App[None]):
                 self.query_one("#status", Lines).show([chrome.status_line(view, width)])
                 self.query_one("#timeline", Lines).show([chrome.timeline(view, width)])
             pane.draw(view)
+            if isinstance(pane, Inside) and view.mode == "live" and (rank := pane.rank(view)):
+                peers = peers_of(view.diagnosis.snapshot, rank)[: pane.beside_peers]
+                self._timeline.watched = [rank, *peers]
+            else:
+                self._timeline.watched = []
 
     def _clear_message(self) -> None:
         self._message = ""
@@ -177,8 +185,25 @@ class Viewer(App[None]):
         if isinstance(pane, Stacks):
             pane.every_frame = not pane.every_frame
             pane.draw()
-        elif pane.id == "overview":
-            self.action_open("findings" if self.view and self.view.diagnosis.findings else "loaders")
+        elif isinstance(pane, Inside):
+            pane.beside_peers = not pane.beside_peers
+            pane.draw()
+        elif isinstance(pane, Findings) and self.view and (chosen := self.view.diagnosis.findings[pane.chosen :]):
+            about = top_rows.subject(self.view.diagnosis.snapshot, chosen[0])
+            if ranks := [about[0].number] if about else chosen[0].ranks:
+                self._open_inside(chosen[0], ranks[0])
+        elif isinstance(pane, Overview) and self.view:
+            worst = self.view.diagnosis.findings[:1] if self._choices.rank is None else []
+            if not worst:
+                self.action_open("inside")
+            elif about := top_rows.subject(self.view.diagnosis.snapshot, worst[0]):
+                self._open_inside(worst[0], about[0].number)
+            else:
+                self.action_open("findings")
+
+    def _open_inside(self, finding: Finding, rank: int) -> None:
+        self.query_one(Inside).open_on(finding, rank)
+        self.action_open("inside")
 
     def action_leave(self) -> None:
         if self._asking:
@@ -189,8 +214,11 @@ class Viewer(App[None]):
         self.action_open("overview")
 
     def action_sort(self, by: int) -> None:
-        names = list(SORTS)
-        self._choices.sort = names[(names.index(self._choices.sort) + by) % len(names)]
+        if isinstance(pane := self._pane, Inside):
+            pane.turn_rank(by)
+        else:
+            names = list(SORTS)
+            self._choices.sort = names[(names.index(self._choices.sort) + by) % len(names)]
         self._draw()
 
     def action_invert(self) -> None:

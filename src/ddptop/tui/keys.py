@@ -23,7 +23,7 @@ def _key(keys: str, action: str, shown: str = "", description: str = "") -> Bind
 
 
 KEYS = [
-    _key("tab,right", "turn(1)", "Tab 1-7", "next view, or that one; Shift-Tab goes back"),
+    _key("tab,right", "turn(1)", "Tab 1-8", "next view, or that one; Shift-Tab goes back"),
     _key("shift+tab,left", "turn(-1)"),
     *(_key(str(number), f"open('{name}')") for number, name in enumerate(VIEWS, 1)),
     _key("down,j", "move(1)", "arrows j k", "choose a rank, or scroll; also PgUp, PgDn, Home and End"),
@@ -32,9 +32,9 @@ KEYS = [
     _key("pageup", "page(-1)"),
     _key("home", f"move(-{_FAR})"),
     _key("end", f"move({_FAR})"),
-    _key("enter", "details", "Enter", "evidence and fix; in Stacks, every frame"),
+    _key("enter", "details", "Enter", "inside a finding or rank; there, its peers; in Stacks, all frames"),
     _key("escape", "leave", "Esc", "back to the Overview; there, clear the filter"),
-    _key("greater_than_sign", "sort(1)", "< > I", "sort by another column; invert"),
+    _key("greater_than_sign", "sort(1)", "< > I", "sort by another column, or in Inside another rank; invert"),
     _key("less_than_sign", "sort(-1)"),
     _key("I", "invert"),
     _key("slash", "ask('filter')", "/", "filter by rank (3, 0-7), host or activity"),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import cast
@@ -11,11 +12,13 @@ from textual import events
 from textual.geometry import Size
 from textual.widget import Widget
 
+from ..findings.finding import Finding
 from ..model.snapshot import Rank
 from ..playback.timeline import View
 from ..present import overview, rank_rows
 from ..present.findings import findings_view
 from ..present.groups import groups_view
+from ..present.inside import inside_view
 from ..present.kernels import kernel_lines
 from ..present.loaders import loaders_view
 from ..present.stacks import stacks_view
@@ -137,8 +140,47 @@ class Kernels(Pane):
 
 
 class Findings(Pane):
+    chosen = 0
+    _starts: Sequence[int] = ()
+
     def lines(self, view: View) -> list[Text]:
-        return findings_view(view.diagnosis, view.notices, self.room.width)
+        self.chosen = max(0, min(self.chosen, len(view.diagnosis.findings) - 1))
+        lines, self._starts = findings_view(view.diagnosis, view.notices, self.room.width, self.chosen)
+        return lines
+
+    def move(self, by: int) -> None:
+        """To the next finding if its first line is in view, or else by lines."""
+        in_view = [at for at, line in enumerate(self._starts) if 0 <= line - self.top < self.room.height - 1]
+        if abs(by) == 1 and self.chosen + by in in_view:
+            self.chosen, by = self.chosen + by, 0
+        elif abs(by) > 1:
+            self.chosen = bisect_left(self._starts, self.top + by)
+        super().move(by)
+
+
+class Inside(Pane):
+    finding = ""  # the name of the one that it was opened on
+    beside_peers = False
+
+    def rank(self, view: View) -> Rank | None:
+        ranks = view.diagnosis.snapshot.ranks
+        return ranks.get(self.choices.shown_rank) or next(iter(ranks.values()), None)
+
+    def lines(self, view: View) -> list[Text]:
+        if (rank := self.rank(view)) is None:
+            return [Text(" No rank has been seen yet.")]
+        blaming = [each for each in view.diagnosis.findings if rank.number in each.ranks]
+        finding = min(blaming, key=lambda each: each.name != self.finding, default=None)
+        return inside_view(view.diagnosis.snapshot, rank, finding, self.beside_peers, self.room.width)
+
+    def open_on(self, finding: Finding, rank: int) -> None:
+        self.finding, self.beside_peers, self.top = finding.name, finding.code == "slow-compute", 0
+        self.choices.shown_rank = rank
+
+    def turn_rank(self, by: int) -> None:
+        if self.view is not None and (numbers := sorted(each.number for each in self.ranks(self.view))):
+            at = bisect_left(numbers, self.choices.shown_rank)
+            self.choices.rank = self.choices.shown_rank = numbers[(at + by) % len(numbers)]
 
 
 class Groups(Pane):
@@ -170,5 +212,5 @@ class Output(Pane):
 
 
 VIEWS: dict[str, type[Pane]] = {
-    each.__name__.lower(): each for each in (Overview, Loaders, Stacks, Kernels, Findings, Output, Groups)
+    each.__name__.lower(): each for each in (Overview, Loaders, Stacks, Kernels, Findings, Output, Groups, Inside)
 }

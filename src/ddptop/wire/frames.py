@@ -27,3 +27,9 @@ def own_frame(frames: Sequence[Frame]) -> Frame | None:
     """The innermost of the user's own, or failing that of an installed library other than torch."""
     library = (frame for frame in frames if "-packages/" in frame.file and "/torch/" not in frame.file)
     return next((frame for frame in frames if frame.user), None) or next(library, None)
+
+
+def frame_json(frame: Frame | None) -> dict[str, object] | None:
+    if frame is None:
+        return None
+    return {"file": frame.file, "line": frame.line, "function": frame.function, "source": frame.source or None}

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 
 from .codes import PHASES
 
-MAGIC = b"ddptopR6"
+MAGIC = b"ddptopR7"
 _BOOKMARK_AT = 64
 _SLOT_AT = 704
 _BOARDS_AT = 1024
@@ -35,19 +35,26 @@ class Layout(NamedTuple):
     capacity: int
     boards: tuple[int, ...]  # sizes
 
+    def board_at(self, board: int) -> int:
+        return _BOARDS_AT + sum(self.boards[:board])
+
     @property
     def ring_at(self) -> int:
-        return _BOARDS_AT + sum(self.boards)
+        return self.board_at(len(self.boards))
 
     @property
     def size(self) -> int:
         return self.ring_at + self.capacity * self.record.size
 
 
-REPLY, FACTS, QUEUES, DEVICE, PASSES = range(5)  # boards; a worker has the first two
+REPLY, FACTS, QUEUES, DEVICE, MODULES, PASSES, REGIONS = range(7)  # boards; a worker has the first two
 MAX_LOADERS = 128
 # PASSES holds no JSON, but for each loader the passes begun, and the length of the last one if it ran out, or -1.
 _PASS = struct.Struct("=qq")
+# Nor does REGIONS. It has triples: for each region its calls, timed calls and their time; then the latest timed calls,
+# each as its region, its start and its length.
+MAX_REGIONS, SLICES = 64, 256
+_TRIPLE = struct.Struct("=qqq")
 
 # A rank changes its slot ten times a step, so it sets the stamps once and then stores single fields, in an
 # order that at worst leaves the phase just ended out of one reading.
@@ -63,7 +70,7 @@ RANK = Layout(
     struct.Struct(f"={LAST_STAMP + 1}q"),
     struct.Struct(f"={LAST_STAMP - STEPS}q"),
     capacity=8192,
-    boards=(65536, 262144, 65536, 8192, _PASS.size * (MAX_LOADERS + 1)),
+    boards=(65536, 262144, 65536, 8192, 262144, _PASS.size * (MAX_LOADERS + 1), _TRIPLE.size * (MAX_REGIONS + SLICES)),
 )
 WORKER = Layout(
     ".worker",
@@ -121,12 +128,15 @@ class RingWriter:
         data = _BOARD_HEAD.pack(len(text), zlib.crc32(text)) + text
         if len(data) > self.layout.boards[board]:
             return False
-        at = _BOARDS_AT + sum(self.layout.boards[:board])
+        at = self.layout.board_at(board)
         self.map[at : at + len(data)] = data
         return True
 
     def count_pass(self, loader: int, epochs: int, length: int) -> None:
-        _PASS.pack_into(self.map, self._ring_at - self.layout.boards[PASSES] + loader * _PASS.size, epochs, length)
+        _PASS.pack_into(self.map, self.layout.board_at(PASSES) + loader * _PASS.size, epochs, length)
+
+    def region_array(self) -> memoryview:
+        return memoryview(self.map)[self.layout.board_at(REGIONS) : self._ring_at].cast("q")
 
 
 class RingReader:
@@ -180,7 +190,7 @@ class RingReader:
 
     def news(self, board: int) -> Any:
         """A board's content if it has changed since the last call, or else None."""
-        at = _BOARDS_AT + sum(self.layout.boards[:board])
+        at = self.layout.board_at(board)
         head = self._read(at, _BOARD_HEAD.size)
         length, checksum = _BOARD_HEAD.unpack(head)
         if head == self._heads.get(board) or not 0 < length <= self.layout.boards[board] - len(head):
@@ -196,7 +206,10 @@ class RingReader:
 
     def passes(self, loaders: int) -> list[tuple[int, int]]:
         size = min(loaders * _PASS.size, self.layout.boards[PASSES])
-        return list(_PASS.iter_unpack(self._read(self.layout.ring_at - self.layout.boards[PASSES], size)))
+        return list(_PASS.iter_unpack(self._read(self.layout.board_at(PASSES), size)))
+
+    def regions(self) -> list[tuple[int, int, int]]:
+        return list(_TRIPLE.iter_unpack(self._read(self.layout.board_at(REGIONS), self.layout.boards[REGIONS])))
 
     def _read(self, at: int, size: int) -> bytes:
         data = os.pread(self._fd, size, at) if size else b""

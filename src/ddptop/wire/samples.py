@@ -167,6 +167,44 @@ class Volume(NamedTuple):
 
 
 @dataclass
+class ModuleRow:
+    """A module, or all the repeated blocks that differ only by a number in their name."""
+
+    parent: int  # an earlier row, or -1 for what the job itself calls
+    name: str  # the last part of it, with * for that number
+    type: str
+    where: Frame | None = None  # its forward
+    copies: list[str] = field(default_factory=list)  # the numbers of each, from the outermost, joined by dots
+    forward_us: list[int] = field(default_factory=list)  # of each copy, in a step, with its children
+    backward_us: list[int] = field(default_factory=list)
+
+
+@dataclass
+class Modules:
+    steps: int  # that were timed
+    compute_us: int  # in one, with the optimizer
+    rows: list[ModuleRow]
+
+
+@dataclass
+class Region:
+    """A range that the job marks with record_function or NVTX."""
+
+    name: str
+    parent: int = -1  # an earlier one
+    where: Frame | None = None
+
+
+@dataclass
+class RegionTimes:
+    of_us: int  # the rank's time so far
+    totals: list[tuple[int, int, int]]  # for each region so far: calls, those that were timed, and their time
+    slices: list[tuple[int, int, int]] = field(
+        default_factory=list
+    )  # new calls: the region, start before the tick, length
+
+
+@dataclass
 class RankTick:
     rank: int
     steps: int = 0  # totals after the last span
@@ -181,6 +219,8 @@ class RankTick:
     files: OpenFiles | None = None
     volume: Volume | None = None
     death: Death | None = None
+    modules: Modules | None = None
+    regions: RegionTimes | None = None
 
 
 @dataclass
@@ -300,6 +340,7 @@ class RankFacts:
     unsynced: Unsynced | None = None
     rendezvous: Rendezvous | None = None
     start_up: StartUp | None = None
+    regions: list[Region] = field(default_factory=list)
 
     @property
     def timed(self) -> bool:
@@ -337,6 +378,22 @@ class Lines:
     worker: int = -1
     loader: int = -1
     roles: list[tuple[str, Frame | None, int]] = field(default_factory=list)  # the same samples by `roles`
+
+
+class Branch(NamedTuple):
+    path: tuple[str, ...]  # outermost first
+    where: Frame | None
+    samples: int
+
+
+@dataclass
+class Sampled:
+    """Samples of one part of a rank's time, by what they show."""
+
+    rank: int
+    kind: str  # one of `branches`
+    branches: list[Branch]
+    loader: int = -1
 
 
 @dataclass
@@ -465,6 +522,7 @@ class Tick:
     host: HostReading | None = None
     stacks: list[Stack] = field(default_factory=list)
     lines: list[Lines] = field(default_factory=list)
+    sampled: list[Sampled] = field(default_factory=list)
     flights: list[Flight] = field(default_factory=list)
     standings: list[Standing] = field(default_factory=list)
     profiles: list[Profile] = field(default_factory=list)

@@ -12,9 +12,10 @@ import numpy as np
 from ...wire.text import printable
 from .files import BadTrace, NotATrace, read_json
 from .intervals import Floats, Ints, Mask, Track, union
-from .schema import CollectiveArgs, Distributed, Event, LaunchArgs, decode, decode_args
+from .schema import CollectiveArgs, Distributed, Event, LaunchArgs, NodeArgs, decode, decode_args
 
-OPERATOR, ANNOTATION, RUNTIME, KERNEL, COPY, COMM_KERNEL = range(6)
+OPERATOR, ANNOTATION, RUNTIME, KERNEL, COPY, COMM_KERNEL, MODULE = range(7)
+MODULE_PREFIX = "nn.Module: "  # among the Python calls that with_stack=True records
 GPU_KINDS = (KERNEL, COPY, COMM_KERNEL)
 # `gpu_user_annotation` and `cuda_sync` also sit on GPU rows, but are not work.
 _KINDS = {
@@ -22,6 +23,7 @@ _KINDS = {
     "cuda_runtime": RUNTIME, "cuda_driver": RUNTIME, "Runtime": RUNTIME, "runtime": RUNTIME,
     "kernel": KERNEL, "Kernel": KERNEL,
     "gpu_memcpy": COPY, "gpu_memset": COPY, "Memcpy": COPY, "Memset": COPY,
+    "python_function": MODULE,
 }  # fmt: skip
 # Traces from before 2022 file annotations as operators.
 _ANNOTATION = r"^(ProfilerStep#|enumerate\(Data|Optimizer\.|nccl:|gloo:|## |(Distributed)?DataParallel\.forward)"
@@ -51,6 +53,7 @@ class Events:
     device: Ints
     launched: Floats  # when the host launched a GPU event; NaN if that was not recorded
     detail: Ints  # into `details`, or -1
+    node: Ints  # autograd's number for an operator and for its backward, or -1; read only if there are modules
 
     def where(self, mask: Mask) -> Events:
         columns = {key: value[mask] for key, value in vars(self).items() if isinstance(value, np.ndarray)}
@@ -83,6 +86,7 @@ def load(path: Path) -> Trace:
         event
         for event in document.events
         if event.cat in _KINDS
+        and (event.cat != "python_function" or (event.name or "").startswith(MODULE_PREFIX))
         and event.dur is not None
         and event.ts is not None
         and 0 <= event.dur < _LATEST_US
@@ -144,6 +148,7 @@ def _columns(kept: list[Event], base_us: int) -> Events:
         device=np.zeros(len(kept), np.int64),
         launched=np.full(len(kept), np.nan),
         detail=np.full(len(kept), -1),
+        node=np.full(len(kept), -1),
     )
     events.kind[events.of(OPERATOR) & events.named(_ANNOTATION)] = ANNOTATION
     events.kind[events.of(KERNEL) & events.named(_COMMUNICATION)] = COMM_KERNEL
@@ -151,6 +156,9 @@ def _columns(kept: list[Event], base_us: int) -> Events:
     described = np.flatnonzero(events.of(COMM_KERNEL) | events.named(_COLLECTIVE_CALL))
     events.details = decode_args((kept[index].args for index in described.tolist()), CollectiveArgs)
     events.detail[described] = np.arange(len(described))
+    operators = np.flatnonzero(events.of(OPERATOR) & events.of(MODULE).any()).tolist()
+    numbers = (args.number for args in decode_args((kept[index].args for index in operators), NodeArgs))
+    events.node[operators] = [number if number is not None and 0 <= number < 1 << 62 else -1 for number in numbers]
     return events
 
 

@@ -30,6 +30,10 @@ class LaunchArgs(msgspec.Struct, gc=False):
     device: int | None = None
 
 
+class NodeArgs(msgspec.Struct, gc=False):
+    number: int | None = msgspec.field(default=None, name="Sequence number")
+
+
 class CollectiveArgs(msgspec.Struct):
     name: str | None = msgspec.field(default=None, name="Collective name")
     elements_in: int | None = msgspec.field(default=None, name="In msg nelems")

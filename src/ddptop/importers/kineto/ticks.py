@@ -13,6 +13,7 @@ from ...wire.profiles import Profile
 from ...wire.ranges import to_ranges
 from ...wire.samples import End, Group, JobFacts, LoaderFacts, RankFacts, RankTick, Span, Sync, Tick
 from ...wire.text import printable
+from .layers import modules_of, regions_of
 from .ranks import Progress, Rank, TraceSet, read_set
 from .reader import join_windows
 from .syncs import Syncs
@@ -47,6 +48,12 @@ def read_traces(paths: Sequence[Path], progress: Progress | None = None) -> list
     for position in sorted(rounds):
         at_us = max(ticks[-1].at_us + 1, *(end_us for end_us, _ in rounds[position]))
         ticks.append(Tick(NODE, at_us, ranks=[rank_tick for _, rank_tick in rounds[position]]))
+    lasts = {each.rank: (tick, each) for tick in ticks for each in tick.ranks}
+    for facts, profile in zip(ticks[0].facts, profiles, strict=True):
+        if facts.rank in lasts:
+            (tick, last), layers = lasts[facts.rank], [each.layers for each in traces.ranks[facts.rank].windows]
+            last.modules = modules_of(layers, profile.steps or 1)
+            facts.regions, last.regions = regions_of(layers, round(sum(profile.phases_us)), tick.at_us)
     ticks[-1].end = End(None)
     return ticks
 

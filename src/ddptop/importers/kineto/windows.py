@@ -13,9 +13,10 @@ from ...wire.profiles import Collective, Entry, Profile
 from ...wire.text import printable
 from .breakdown import add_gpu_figures, rank_operators
 from .collectives import Post, gloo_calls, group_descriptions, group_members, read_collectives
-from .events import COMM_KERNEL, Events, Trace, load
+from .events import COMM_KERNEL, MODULE, Events, Trace, load
 from .host import Host, read_host, step_markers
 from .intervals import Ints
+from .layers import Layers, read_layers
 from .partition import Partition, has_kernels, on_device, partition
 from .rankings import rank_entries
 
@@ -34,6 +35,7 @@ class Window:
     closers: list[int] = field(default_factory=list)  # per piece: an index in `collectives`, or as above
     step_numbers: list[int] = field(default_factory=list)  # empty without ProfilerStep markers
     own_loader: bool = False
+    layers: Layers = field(default_factory=Layers)
 
     @property
     def end_us(self) -> int:
@@ -76,7 +78,8 @@ def _split(events: Events) -> Iterator[Events]:
         yield events.where(window == number)
 
 
-def _window(trace: Trace, events: Events) -> Window:
+def _window(trace: Trace, with_modules: Events) -> Window:
+    events = with_modules.where(~with_modules.of(MODULE))
     profile = Profile(start_us=events.origin_us)
     window = Window(profile)
     if not len(events.start):
@@ -98,6 +101,7 @@ def _window(trace: Trace, events: Events) -> Window:
     if phases.length_us >= 1:
         profile.start_us += int(phases.starts[0])
         _cut(window, events, host, parts)
+        window.layers = read_layers(with_modules, phases)
         profile.phases_us = window.pieces_us.sum(axis=0).astype(float).tolist()
     return window
 

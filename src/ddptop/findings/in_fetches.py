@@ -1,0 +1,40 @@
+"""What a finding says of the inside of a loader's fetches: the stage that takes most, or the files that were open."""
+
+from __future__ import annotations
+
+import os
+
+from ..model.inside import sampled
+from ..model.snapshot import Loader, Rank, Snapshot
+from ..wire import branches
+
+_ENOUGH_SAMPLES = 50
+_LEADS = 0.3
+_LISTED = 5
+_DOING = {branches.READ: "Reading", branches.DECODE: "Decoding", branches.COLLATE: "Collating"}
+
+
+def slowest_stage(snapshot: Snapshot, rank: Rank, loader: Loader) -> str:
+    tree = sampled.stages(snapshot, rank, loader)
+    top = tree.top(2) if tree and tree.samples >= _ENOUGH_SAMPLES else []
+    if len(top) < 2 or top[0].share < _LEADS or top[1].share < 0.01:
+        return ""
+    return f" {_DOING.get(top[0].name, top[0].name)} takes {top[0].share:.0%} of a fetch."
+
+
+def open_files(rank: Rank, loader: Loader) -> dict[str, list[dict[str, object]]]:
+    """Each with the share of the rank's wait in which it was open."""
+    rows = tree.rows if (tree := sampled.files(rank, loader)) else []
+    ordered = sorted(rows, key=lambda each: -each.share)
+    return {
+        name: [{field: row.name, "share": round(row.share, 3)} for row in ordered if row.depth == depth][:_LISTED]
+        for name, field, depth in (("files", "path", 1), ("mounts", "mount", 0))
+    }
+
+
+def slowest_file(rank: Rank, loader: Loader) -> str:
+    tree = sampled.files(rank, loader)
+    top = [row for row in tree.top(2) if len(row.key) == 2] if tree else []
+    if not tree or not top or top[0].share < _LEADS or top[0].share * tree.samples < 2:
+        return ""
+    return f" {os.path.basename(top[0].name)} was open for {top[0].share:.0%} of the wait."

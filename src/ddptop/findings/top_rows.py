@@ -1,0 +1,58 @@
+"""The tree that a finding is about, and its top rows as evidence."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from ..model.inside import modules, sampled
+from ..model.inside.tree import Row, Tree
+from ..model.snapshot import Rank, Snapshot
+from ..wire.frames import frame_json
+from .finding import Finding
+
+_ROWS = 5
+_NOT_IN_FETCHES = ("sampler", "handover", "worker-restart")
+
+
+def subject(snapshot: Snapshot, finding: Finding) -> tuple[Rank, Tree] | None:
+    """The worst of its ranks that has such a tree."""
+    suspects = [each for each in finding.suspects if each[0] in finding.ranks]
+    for number in list(dict.fromkeys([*(each[0] for each in suspects), *finding.ranks]))[:_ROWS]:
+        if (rank := snapshot.ranks.get(number)) and (tree := _tree(snapshot, rank, finding)):
+            return rank, tree
+    return None
+
+
+def _tree(snapshot: Snapshot, rank: Rank, finding: Finding) -> Tree | None:
+    part = finding.cause if finding.code == "slowing-down" else None
+    if finding.code in ("slow-compute", "throttled-gpu") or part == "compute":
+        return modules.tree(rank.modules)
+    if finding.name == "host-pause/code" or part == "host":
+        return sampled.functions(snapshot, rank)
+    if (finding.code == "slow-input" and finding.cause not in _NOT_IN_FETCHES) or part == "data_wait":
+        waits = snapshot.whole.tallies[rank.number].loaders
+        number = max(waits, key=lambda each: waits[each].wait_us, default=None) if part else finding.loader
+        loader = None if number is None else rank.loader(number)
+        return sampled.stages(snapshot, rank, loader) if loader else sampled.own_input(snapshot, rank)
+    return None
+
+
+def with_top_rows(snapshot: Snapshot, finding: Finding) -> Finding:
+    if (found := subject(snapshot, finding)) is None:
+        return finding
+    rank, tree = found
+    title, rows = f"{tree.title} on rank {rank.number}, from {tree.basis}", tree.top(_ROWS)
+    return replace(
+        finding, evidence={**finding.evidence, "top_of": title, "top": [row_json(tree, row) for row in rows]}
+    )
+
+
+def row_json(tree: Tree, row: Row) -> dict[str, object]:
+    return {
+        "name": row.name,
+        "depth": row.depth,
+        "share": round(row.share, 4),
+        "seconds": None if tree.whole_us is None else round(row.share * tree.whole_us / 1e6, 6),
+        "note": row.note,
+        "where": frame_json(row.where),
+    }

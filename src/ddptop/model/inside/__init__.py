@@ -1,0 +1,1 @@
+"""What lies inside a rank's fetches, compute and pauses, as ranked trees."""

@@ -1,0 +1,183 @@
+"""One step, timed module by module.
+
+Each call of a module is noted as it begins and ends. Backward needs no change to the graph: autograd runs its nodes in
+the reverse order of their making, so a hook on the last node that was made between two notes says whose turn it is.
+"""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Callable
+from functools import partial
+from threading import get_ident
+from types import FunctionType
+from typing import Any
+
+import torch
+
+from ..wire import ring
+from ..wire.codes import BACKWARD, FORWARD
+from . import private
+from .guard import Guard, guarded
+from .rank import rank
+from .responder import calling_line
+from .timer import Site
+
+MAX_MODULES = 4096  # further ones count with their parents
+MAX_NOTES = 16_000
+_NOBODY = -2  # an owner is twice a module's row, plus 1 in backward
+_LONGEST_NAME = 80
+
+guard = Guard("timing modules")
+
+
+class TimedStep:
+    def __init__(self) -> None:
+        self.notes = 0
+        self.spoilt = False
+        self.rows: list[tuple[int, str, int]] = []  # parent, name and kind
+        self._kinds: dict[tuple[str, Site | None], int] = {}  # by type and the line of its forward
+        self._kind_of_class: dict[type, int] = {}
+        self._row_of: dict[object, int] = {}
+        self._held: list[Any] = []  # each row's module, so that no id is used again
+        self._owner = _NOBODY
+        self._open: list[tuple[int, bool, list[Any]]] = []  # to go back to: the owner, `_compiled`, and hooks to remove
+        self._compiled = False
+        self._made: defaultdict[int, tuple[list[int], list[int]]] = defaultdict(lambda: ([], []))  # by thread
+        self._resume = guarded(guard, self._resume_backward)
+        self._reached = (_NOBODY, -1)  # the device's owner, and the compute until it became that
+        self._own_ns: defaultdict[int, int] = defaultdict(int)
+
+    def enter(self, module: Any, context: int) -> None:
+        """A module, or with None a compiled function. Each call is followed by one of `leave`."""
+        self._open.append((self._owner, self._compiled, []))
+        if self._compiled or (rank.phase != FORWARD and rank.phase != BACKWARD):
+            return
+        row = self._row_of.get(id(module))
+        if module is None:
+            self._compiled, row = True, self._compiled_row(context)
+        elif row is None and self._owner < 0:
+            self._note(_NOBODY)
+            row = self._learn(module, -1, "")
+        if row is not None:
+            self._turn_to(2 * row + (rank.phase == BACKWARD))
+
+    def leave(self, result: object) -> None:
+        owner, self._compiled, handles = self._open.pop()
+        if owner != self._owner:
+            if type(result) is torch.Tensor and self._owner >= 0:  # such hooks, as FSDP's, run before any node's
+                with private.unobserved():
+                    private.put_first_among_hooks(result, __name__, partial(self._resume, self._owner | 1))
+            self._turn_to(owner)
+        for handle in handles:
+            handle.remove()
+
+    def enter_backward(self, outputs: Any) -> None:
+        """Followed by a call of `leave`, too."""
+        owner, handles = self._owner, []
+        self._open.append((owner, self._compiled, handles))
+        if self.spoilt or private.compiles_backward():
+            return
+        self._note(_NOBODY)
+        numbers, owners = self._made[get_ident()]
+        with private.unobserved():
+            roots = [node for each in outputs if (node := getattr(each, "grad_fn", None)) is not None]
+        firsts: dict[int, tuple[int, Any]] = {}
+        made = private.next_node_number()
+        for node in private.nodes_below(roots):
+            number = private.number_of_node(node)
+            if number < made and number > firsts.get(at := bisect_right(numbers, number), (-1,))[0]:
+                firsts[at] = number, node
+        for at, (_, node) in firsts.items():
+            handles.append(node.register_prehook(partial(self._resume, owners[at - 1] | 1 if at else _NOBODY)))
+        self._note(owner | 1)
+
+    def end(self, post: Callable[..., None]) -> None:
+        """`post` gets this step once the device is through it."""
+        self._note(_NOBODY)
+        self._held, self._row_of, spoilt, self.spoilt = [], {}, self.spoilt, True
+        if not spoilt:
+            rank.when_reached(post, self)
+
+    def result(self) -> dict[str, Any]:
+        """The modules that took any time, and those above them."""
+        own_ns, wanted = self._own_ns, {-1: -1}
+        for row in {owner // 2 for owner in own_ns}:
+            while row not in wanted:
+                wanted[row], row = 0, self.rows[row][0]
+        rows: list[tuple[int, str, int, int, int]] = []
+        for row in sorted(wanted)[1:]:
+            (parent, name, kind), wanted[row] = self.rows[row], len(rows)
+            rows.append((wanted[parent], name, kind, own_ns[2 * row] // 1000, own_ns[2 * row + 1] // 1000))
+        return {"compute_us": sum(own_ns.values()) // 1000, "kinds": list(self._kinds), "rows": rows}
+
+    def _resume_backward(self, owner: int, gradients: object) -> None:
+        if owner != self._owner and rank.phase == BACKWARD:
+            self._note(owner)
+
+    def _turn_to(self, owner: int) -> None:
+        self._note(owner)
+        numbers, owners = self._made[get_ident()]
+        numbers.append(private.next_node_number())
+        owners.append(owner)
+
+    def _note(self, owner: int) -> None:
+        self._owner = owner
+        if not self.spoilt:
+            self.notes += 1
+            self.spoilt = self.notes > MAX_NOTES or not rank.when_reached(self._reach, owner)
+
+    def _reach(self, owner: int, phase: int, at_ns: int) -> None:
+        (before, since_ns), computed_ns = self._reached, rank.computed_ns(phase, at_ns)
+        if computed_ns > since_ns >= 0:
+            self._own_ns[before] += computed_ns - since_ns
+        self._reached = owner, max(since_ns, computed_ns)
+
+    def _compiled_row(self, context: int) -> int | None:
+        parent = self._owner // 2
+        if parent >= 0 and self._held[parent] is not None and private.compiled_module(self._held[parent]) is not None:
+            return None
+        if (parent, context) not in self._row_of:
+            self._row_of[parent, context] = len(self.rows)
+            self._add(
+                None, parent, "(compiled)" if parent >= 0 else "", self._kind("compiled function", calling_line())
+            )
+        return self._row_of[parent, context]
+
+    def _learn(self, module: Any, parent: int, name: str) -> int | None:
+        """It, and all below it, in the order and under the names of `named_modules`."""
+        if id(module) in self._row_of or len(self.rows) >= MAX_MODULES:
+            return None
+        row = self._row_of[id(module)] = len(self.rows)
+        if (compiled := private.compiled_module(module)) is not None:
+            self._add(module, parent, name, self._kind(f"{type(compiled).__name__} (compiled)", _forward_of(compiled)))
+            return row
+        if (kind := self._kind_of_class.get(type(module))) is None:
+            kind = self._kind_of_class[type(module)] = self._kind(type(module).__name__, _forward_of(module))
+        self._add(module, parent, name, kind)
+        for child_name, child in private.children_of(module):
+            self._learn(child, row, child_name)
+        return row
+
+    def _add(self, module: Any, parent: int, name: str, kind: int) -> None:
+        self.rows.append((parent, name[:_LONGEST_NAME], kind))
+        self._held.append(module)
+
+    def _kind(self, name: str, where: Site | None) -> int:
+        return self._kinds.setdefault((name[:_LONGEST_NAME], where), len(self._kinds))
+
+
+def post(step: TimedStep, phase: int, at_ns: int) -> None:
+    if rank.ring is not None:
+        rank.ring.post(ring.MODULES, {"at_ns": at_ns, **step.result()})
+
+
+def _forward_of(module: Any) -> Site | None:
+    forward = next((vars(kind)["forward"] for kind in type(module).__mro__[:-2] if "forward" in vars(kind)), None)
+    for _ in range(8):  # past its decorators
+        forward = vars(forward).get("__wrapped__", forward) if type(forward) is FunctionType else None
+    if type(forward) is not FunctionType:
+        return None
+    code = forward.__code__
+    return code.co_filename, code.co_firstlineno, getattr(code, "co_qualname", code.co_name)
