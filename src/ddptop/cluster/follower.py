@@ -44,6 +44,7 @@ class Follower:
         self._wake = threading.Event()
         self._stop_at = float("inf")
         self._stacks = ("", 0.0)
+        self._watched: tuple[list[tuple[int, int, int]], float] = ([], 0.0)
         self._posted = 0.0
         self._thread = threading.Thread(target=self._run, name="ddptop-follower", daemon=True)
         self._thread.start()
@@ -51,6 +52,10 @@ class Follower:
     def ask_for_stacks(self) -> None:
         self._stacks = (os.urandom(4).hex(), time.monotonic() + _STACKS_S)
         self._wake.set()
+
+    def focus(self, targets: list[tuple[int, int, int]]) -> None:
+        """Has these sampled too, for a few seconds."""
+        self._watched = (targets, time.monotonic() + _STACKS_S)
 
     def stop(self, patience_s: float) -> None:
         """Gives the other nodes this long to end too."""
@@ -98,7 +103,7 @@ class Follower:
     def _post(self, diagnosis: Diagnosis) -> None:
         now = time.monotonic()
         stacks = self._stacks[0] if now < self._stacks[1] else ""
-        focus = wanted_focus(diagnosis)
+        focus = (self._watched[0] if now < self._watched[1] else []) + wanted_focus(diagnosis)
         if stacks or (focus and now - self._posted > FOCUS_EVERY_S / 2):
             self._posted = now
             mailbox.post(self._folder, focus, stacks)

@@ -19,7 +19,7 @@ Raw = Sequence[RawFrame]
 def stages(
     number: int, sources: Sources, loaders: Mapping[int, list[Method]], stacks: Iterable[Raw]
 ) -> Iterator[Sampled]:
-    """`loaders` are those that the stacks may belong to. A sample in no dataset, as in collating, goes with the one before."""
+    """The stacks may belong to any of `loaders`. One in no dataset, as in collating, goes with the one before."""
     readers = {loader: Stages(sources, methods) for loader, methods in loaders.items()}
     fitting = cache(lambda raw: [each for each, reader in readers.items() if len(readers) == 1 or reader.knows(raw)])
     by_loader: defaultdict[int, Counter[Raw]] = defaultdict(Counter)

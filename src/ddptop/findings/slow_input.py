@@ -183,7 +183,7 @@ def _finding(starved: _Starved, portion: float) -> Finding:
 
 def _suspects(starved: _Starved) -> list[tuple[int, int, int]]:
     """The worst rank, and whatever fetches for it and for the next few."""
-    found = []
+    found: list[tuple[int, int, int]] = []
     for rank, loader, tally in starved.members[:_RANKS_SAMPLED]:
         owing = sorted(tally.owed_us, key=tally.owed_us.__getitem__, reverse=True)[:2] or [0, 1]
         workers = [(rank.number, loader.facts.id, each) for each in owing[: loader.facts.num_workers or 0]]

@@ -75,7 +75,8 @@ class TimedStep:
 
     def enter_backward(self, outputs: Any) -> None:
         """Followed by a call of `leave`, too."""
-        owner, handles = self._owner, []
+        owner = self._owner
+        handles: list[Any] = []
         self._open.append((owner, self._compiled, handles))
         if self.spoilt or private.compiles_backward():
             return

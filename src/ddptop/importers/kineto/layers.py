@@ -21,8 +21,9 @@ from .partition import on_device
 Path = tuple[str, ...]
 
 _TORCHS = (
-    r"^(ProfilerStep#|enumerate\(|Optimizer\.|nccl:|gloo:|(Distributed|FullySharded)?DataParallel\.|FSDP::|Torch-?Dynamo"
-    r"|Torch-Compiled|CompiledFunction|## Call Compiled|PyTorch Profiler|_compile\.|entire_frame_compile)|\(dynamo_timed\)$"
+    r"^(ProfilerStep#|enumerate\(|Optimizer\.|nccl:|gloo:|(Distributed|FullySharded)?DataParallel\.|FSDP::"
+    r"|Torch-?Dynamo|Torch-Compiled|CompiledFunction|## Call Compiled|PyTorch Profiler|_compile\."
+    r"|entire_frame_compile)|\(dynamo_timed\)$"
 )
 _BACKWARD = r"^autograd::engine::evaluate_function"
 _NUMBER = re.compile(r"\d+")

@@ -55,7 +55,7 @@ def ranked(rows: Iterable[tuple[Path | None, Row]]) -> list[Row]:
 
 
 def of_branches(shares: Mapping[tuple[Path, Frame | None], float]) -> list[Row]:
-    """A row for each path and the paths above it. One with several lines, or with children too, has a row for each line."""
+    """A row for each path and those above it. One with several lines, or with children too, has one for each line."""
     totals: defaultdict[Path, float] = defaultdict(float)
     lines: defaultdict[Path, dict[Frame | None, float]] = defaultdict(dict)
     for (path, where), share in shares.items():
