@@ -68,6 +68,13 @@ def tip(page, chart, across, down=0.5):
     return page.locator("#tip").inner_text()
 
 
+def drag(page, chart, start, end):
+    page.mouse.move(*point(page, chart, *start))
+    page.mouse.down()
+    page.mouse.move(*point(page, chart, *end), steps=3)
+    page.mouse.up()
+
+
 @pytest.fixture(scope="module")
 def stalls(module_sandbox):
     done = module_sandbox.ddptop("export", FIXTURES / "format-1", "--format", "html", "-o", "stalls.html")
@@ -76,18 +83,16 @@ def stalls(module_sandbox):
 
 
 def test_hovering_gives_figures_and_dragging_zooms_all_charts(show, stalls):
-    page, third = show(stalls), 18.5 / 41  # in the third stall
+    page, third = show(stalls), (18.5 - 4) / (41 - 4)  # in the third stall; start-up, to 0:04, is left out
     assert sections(page) == ["verdict", "time", "pace", "heat", "findings"]
     assert "data stall of 2.3 s on rank 1, worker 1 at stalls.py:25" in tip(page, "[data-line=step]", third)
     assert "Rank 0 on node1" in (said := tip(page, "#map", third, 0.25)) and "peers 100%" in said
     assert "Rank 1 on node1" in (said := tip(page, "#map", third, 0.75)) and "data 100%" in said
-    page.mouse.move(*point(page, "[data-line=step]", 0.5))
-    page.mouse.down()
-    page.mouse.move(*point(page, "[data-line=step]", 0.75), steps=3)
-    page.mouse.up()
-    assert tip(page, "#map", 0.01).startswith("0:20 to 0:21")
+    assert "logarithmic" in page.locator("figcaption").first.inner_text()
+    drag(page, "[data-line=step]", (0.5, 0.5), (0.75, 0.5))
+    assert tip(page, "#map", 0.01).startswith("0:22 to 0:23")
     page.get_by_text("Show the whole run").click()
-    assert tip(page, "#map", 0.01).startswith("0:00 to 0:01")
+    assert tip(page, "#map", 0.01).startswith("0:04 to 0:05")
 
 
 def test_on_a_dark_phone_nothing_overflows_a_finger_zooms_and_print_is_light(show, stalls):
@@ -110,6 +115,7 @@ def test_the_verdict_needs_no_script(show, stalls):
     page, worst = show(stalls, java_script_enabled=False), json.loads((FIXTURES / "format-1.json").read_text())
     verdict, [found, *_] = page.locator("#verdict").inner_text(), worst["findings"]
     assert all(each in verdict for each in (found["summary"], found["fix"], found["where"]["source"]))
+    assert f"data wait\t{found['evidence']['data_wait_s']} s" in page.locator("#findings").inner_text()
     assert "Open this file in a browser" in page.locator("#map").inner_text()
 
 
@@ -134,7 +140,7 @@ def test_text_from_the_job_stays_text_in_every_section(show, tmp_path, monkeypat
     ticks[-1].ranks[3].death, ticks[-1].end = Death(1, Raised(HOSTILE, HOSTILE, [frame]), fatal=True), End(1)
     row = {"name": HOSTILE, "depth": 1, "share": 0.62, "seconds": None, "note": HOSTILE, "where": frame._asdict()}
     tree = {"title": HOSTILE, "basis": HOSTILE, "kind": "stages", "rows": [row]}
-    monkeypatch.setattr(template, "report", lambda diagnosis: {"details": [tree]})
+    monkeypatch.setattr(template, "details_json", lambda diagnosis: [tree])
 
     page = show(export(Imported(ticks), tmp_path)[0])
     assert sections(page) == ["verdict", "time", "pace", "heat", "findings", "details", "crash"]
@@ -153,6 +159,12 @@ def test_one_slow_rank_stands_out_where_ranks_share_a_row(show, tmp_path):
     page = show(export(Imported(ticks), tmp_path)[0])
     for across in (0.2, 0.8):
         assert "Rank 129 on node17, the most unusual of 128 to 129" in tip(page, "#map", across, 129 / 256)
+    drag(page, "#map", (0.1, 120.5 / 256), (0.9, 139.5 / 256))
+    assert "Rank 130 on node17\n" in tip(page, "#map", 0.5, 10.5 / 20)
+    pixels = "document.querySelector('#map canvas').toDataURL()"
+    all_parts = page.evaluate(pixels)
+    page.get_by_role("button", name="peers").click()
+    assert page.evaluate(pixels) != all_parts
 
 
 @pytest.mark.parametrize(

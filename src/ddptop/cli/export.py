@@ -15,6 +15,7 @@ from ..export.perfetto import write_perfetto
 from ..export.steps_csv import write_csv
 from ..model.unroll import unroll
 from ..playback.cursor import Cursor
+from ..recording.layout import REPORT_NAME
 from ..wire.debug import ignoring
 from ..wire.errors import UserError
 from .targets import open_archive
@@ -22,7 +23,7 @@ from .targets import open_archive
 
 def run(options: argparse.Namespace) -> int:
     source, target = (Path(os.path.realpath(each)) for each in (options.path, options.output))
-    if target.exists() and (target == source or source in target.parents):
+    if target.exists() and (target == source or (source in target.parents and target.name != REPORT_NAME)):
         raise UserError(f"{options.output} is part of what is being exported. Choose another file with -o.")
     archive = open_archive([options.path], options.attempt)
     cursor = Cursor(archive)

@@ -1,7 +1,8 @@
 """`report.html`, which a run leaves in its recording.
 
 Of the nodes that share a folder, rank 0's sees them all, so its page replaces any other. Another node's is there in
-case that one dies, and replaces nothing.
+case that one dies, and replaces nothing. Rank 0's also writes it now and then while the job runs, as a node that
+fails, or a scheduler that kills every process, leaves nobody to write it at the end.
 """
 
 from __future__ import annotations
@@ -10,67 +11,104 @@ import os
 import threading
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 
 from ..cluster.shared import Shared
 from ..collect.jobs import Job
 from ..export.html import GENERATOR
+from ..findings.diagnose import Diagnosis
 from ..model.course import Course
 from ..playback.cursor import Cursor
 from ..playback.opening import open_recording
 from ..playback.recorded import open_node
-from ..recording.layout import TEMPORARY_SUFFIX
+from ..recording.layout import REPORT_NAME, TEMPORARY_SUFFIX
 from ..wire.debug import dropped, ignoring
 from ..wire.errors import UserError
 from .failure import describe
 from .terminal import say
 
-_NAME = "report.html"
 _PATIENCE_S = 5  # with a stalled disk
+_FIRST_PAGE_S, _BETWEEN_PAGES_S = 60, 300
+_AFTER_SIGTERM_S = 3  # by when most jobs have ended
+_SO_FAR = (
+    "The job was still running when this page was written. "
+    "`ddptop export --format html` gives all that was recorded since."
+)
 _ONE_NODE = "This is one node's view. If the nodes shared a folder, `ddptop export --format html` gives all of them."
 
 
 class LastReport:
-    """It takes readings while the job runs, so that the exit need not wait for the recording to be read."""
+    """It takes readings while the job runs, so that the exit need not wait for the recording to be read.
 
-    def __init__(self, live: Shared) -> None:
-        self._live, self._course = live, Course()
-        self._path = Path(live.job.recording, _NAME) if live.job.recording else None
-        self._writing: threading.Thread | None = None
-        self._written = False
-        self._due = 0.0
-        if self._path is not None:
-            threading.Thread(target=_remove_ours, args=(self._path,), daemon=True).start()  # an earlier attempt's
+    All that touches the disk is done off the caller's thread, one thing at a time.
+    """
 
-    def follow(self) -> None:
+    def __init__(self, live: Shared, folder: str) -> None:
+        self._live, self._path, self._course = live, Path(folder, REPORT_NAME), Course()
+        self._reading_due, self._page_due, self._terminated = 0.0, time.monotonic() + _FIRST_PAGE_S, False
+        self._concluded, self._written = False, False
+        self._trouble: str | None = None
+        self._busy: threading.Thread | None = None
+        self._queue(partial(_remove_ours, self._path))  # an earlier attempt's
+
+    def follow(self, terminated: bool) -> None:
+        """`terminated` is for a job that has had SIGTERM, after which schedulers kill all that is left."""
+        now = time.monotonic()
+        if terminated and not self._terminated:
+            self._terminated, self._page_due = True, now + _AFTER_SIGTERM_S
         with ignoring(Exception):  # it costs a chart its detail, and must not end the watch
-            if time.monotonic() >= self._due and self._course.note(self._live.snapshot()):
-                self._due = time.monotonic() + self._course.pause_us / 1e6
+            if now >= self._reading_due and self._course.note(self._live.snapshot()):
+                self._reading_due = now + self._course.pause_us / 1e6
+            if now >= self._page_due and 0 in self._live.model.state.ranks and self._is_done():
+                self._page_due = now + _BETWEEN_PAGES_S
+                self._start([_SO_FAR, *self._live.merge_notices])
 
     def begin(self, notices: Sequence[str]) -> None:
-        self._writing = threading.Thread(target=self._write, args=(notices,), daemon=True)
-        self._writing.start()
+        """The last page, which is written while the run prints its summary and waits for the collector."""
+        self._start(notices)
+        self._concluded = True
 
     def finish(self) -> str | None:
         """The file, if this run wrote it."""
-        if self._writing is not None:
-            self._writing.join(_PATIENCE_S)
-            if self._writing.is_alive():
-                _apologize(f"it took more than {_PATIENCE_S} s.")
-        return str(self._path) if self._written else None
+        if not self._concluded:
+            return None
+        trouble = self._trouble if self._is_done(_PATIENCE_S) else f"it took more than {_PATIENCE_S} s."
+        if trouble:
+            say(f"{REPORT_NAME} was not written: {trouble} `ddptop export --format html` makes it from the recording.")
+        return str(self._path) if self._written and not trouble else None
 
-    def _write(self, notices: Sequence[str]) -> None:
+    def _start(self, notices: Sequence[str]) -> None:
+        self._queue(partial(self._write, self._live.diagnosis(), self._course.copy(), notices))
+
+    def _write(self, diagnosis: Diagnosis, course: Course, notices: Sequence[str]) -> None:
         def text() -> str:
             from ..export.html.page import page
 
-            return page(diagnosis, self._course, [*notices, *[_ONE_NODE] * (0 in diagnosis.snapshot.unseen)])
+            return page(diagnosis, course, [*notices, *[_ONE_NODE] * (0 in diagnosis.snapshot.unseen)])
 
         try:
-            diagnosis = self._live.diagnosis()
-            self._written = self._path is not None and _put(self._path, text, 0 in diagnosis.snapshot.ranks)
+            self._written, self._trouble = _put(self._path, text, 0 in diagnosis.snapshot.ranks), None
         except Exception as error:  # noqa: BLE001 - nothing may change how the run ends
             dropped("the report failed")
-            _apologize(describe(error))
+            self._trouble = describe(error)
+
+    def _queue(self, work: Callable[[], None]) -> None:
+        def in_turn(before: threading.Thread | None) -> None:
+            if before is not None:
+                before.join()
+            work()
+
+        try:
+            (thread := threading.Thread(target=in_turn, args=(self._busy,), daemon=True)).start()
+            self._busy = thread
+        except RuntimeError as error:  # the job has used up the limit on threads
+            self._trouble = f"{error}."
+
+    def _is_done(self, within_s: float = 0) -> bool:
+        if self._busy is not None:
+            self._busy.join(within_s)
+        return self._busy is None or not self._busy.is_alive()
 
 
 def write_from_recording(job: Job) -> None:
@@ -83,7 +121,11 @@ def write_from_recording(job: Job) -> None:
             if leads := 0 in cursor.model.state.ranks:
                 (cursor := Cursor(open_recording(Path(job.recording)))).seek_end()
             notices = [_ONE_NODE] * (0 in cursor.snapshot().unseen)
-            _put(Path(job.recording, _NAME), lambda: page_of_archive(cursor.archive, cursor.snapshot(), notices), leads)
+            _put(
+                Path(job.recording, REPORT_NAME),
+                lambda: page_of_archive(cursor.archive, cursor.snapshot(), notices),
+                leads,
+            )
 
 
 def _put(path: Path, text: Callable[[], str], replacing: bool) -> bool:
@@ -114,7 +156,3 @@ def _remove_ours(path: Path) -> None:
     with ignoring(OSError):
         if _is_ours(path):
             path.unlink()
-
-
-def _apologize(why: str) -> None:
-    say(f"{_NAME} was not written: {why} `ddptop export --format html` makes it from the recording.")

@@ -119,7 +119,7 @@ class _Watcher:
         self._notifier = notifier = Notifier(self._notify, job, self._variables) if self._notify else None
         self._limit = limit = HangLimit(live, self._hang_limit_s, self._variables) if self._hang_limit_s else None
         self._announcer = announcer = Announcer(self._say, notifier.tell if notifier else None)
-        self._report = report = LastReport(live)
+        self._report = report = LastReport(live, job.recording) if job.recording else None
         with ignoring(UserError):
             live.connect(timeout_s=10, may_start=False)
         while not live.ended:
@@ -127,7 +127,8 @@ class _Watcher:
                 announcer.hear(diagnosis := live.diagnosis())
                 if limit is not None and self._status is None:
                     limit.hear(diagnosis)
-            report.follow()
+            if report is not None and self._status is None:
+                report.follow(terminated=signal.SIGTERM in self._started.relay.received)
             if self._status is not None and not live.ended:
                 if not live.connected:
                     return

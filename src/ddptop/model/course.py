@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -72,6 +73,12 @@ class Course:
             self._readings = self._readings[::-2][::-1]
             self.pause_us = (snapshot.at_us - self._readings[0].at_us) // len(self._readings)
         return True
+
+    def copy(self) -> Course:
+        """For another thread to read, while this one goes on."""
+        other = copy.copy(self)
+        other._readings = list(self._readings)
+        return other
 
     def slices(self, final: Snapshot) -> Slices:
         between = [each for each in self._readings if final.first_us < each.at_us < final.at_us]

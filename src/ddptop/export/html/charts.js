@@ -6,18 +6,26 @@
   addEventListener("beforeprint", () => document.querySelectorAll("details").forEach((each) => (each.open = true)));
   if (!byId("data")) return;
 
-  const { edges, steps, lines, ranks, hosts, parts, marks, percents: packed } = JSON.parse(byId("data").textContent);
-  const percents = atob(packed), end = edges.at(-1), tip = byId("tip"), reset = byId("reset");
+  const { edges, steps, lines, logarithmic, ranks, hosts, parts, marks, percents: packed } = JSON.parse(byId("data").textContent);
+  const percents = atob(packed), tip = byId("tip"), reset = byId("reset");
   const PAPER_PX = 680, ROW_PX = 3, MARK_PX = 5, TIPS_MARKS = 4, SHADED_MARKS = 40;
   const TIME_STEPS = [0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900,
     ...[0.5, 1, 2, 3, 6, 12, 24, 48, 120, 240, 720, 2400].map((hours) => hours * 3600)];
-  let plots = [], shown = { min: 0, max: end }, shownRanks = { min: 0, max: ranks.length }, alone = null;
+  const FONT = "system-ui, sans-serif", FULL_LOSS = 0.5;
+  let plots = [], shown, shownRanks = { min: 0, max: ranks.length }, alone = null;
 
   const colour = (name) => getComputedStyle(root).getPropertyValue(`--${name}`).trim();
   const figure = (value) => value.toLocaleString("en", { maximumSignificantDigits: 3, notation: value >= 1e5 ? "compact" : "standard" });
   const duration = (s) => (s && s < 1 ? `${figure(s * 1000)} ms` : `${figure(s)} s`);
   const percent = (slice, row, part) => percents.charCodeAt((slice * ranks.length + row) * parts.length + part);
   const sliceAt = (s) => Math.max(0, edges.findLastIndex((edge, at) => edge <= s && at < edges.length - 1));
+
+  // Start-up and tear-down have no readings, and can be most of a short run.
+  const isRead = (slice) => ranks.some((_, row) => parts.some((_, part) => percent(slice, row, part))) || Object.values(lines).some((each) => each[slice] !== null);
+  const slices = [...edges.keys()].slice(0, -1), ends = marks.flatMap(([at, length]) => [at, at + length]);
+  const start = Math.max(0, Math.min(edges[slices.find(isRead) ?? 0], ...ends));
+  const end = Math.min(edges.at(-1), Math.max(edges[(slices.findLast(isRead) ?? slices.at(-1)) + 1], ...ends));
+  shown = { min: start, max: end };
 
   function clock(s, precision) {
     if (end < 10) return `${+s.toFixed(3)} s`;
@@ -28,10 +36,10 @@
 
   function zoom(times, rows = shownRanks) {
     [shown, shownRanks] = [times, rows];
-    reset.hidden = times.min === 0 && times.max === end && rows.max - rows.min === ranks.length;
+    reset.hidden = times.min === start && times.max === end && rows.max - rows.min === ranks.length;
     plots.forEach((plot) => plot.setScale("x", shown));
   }
-  const zoomOut = () => zoom({ min: 0, max: end }, { min: 0, max: ranks.length });
+  const zoomOut = () => zoom({ min: start, max: end }, { min: 0, max: ranks.length });
 
   function select(plot) {
     const { left, top, width, height } = plot.select;
@@ -73,19 +81,26 @@
       points.lineTo(middle, bbox.top - size / 2);
     }
     ctx.fill(points);
+    [ctx.font, ctx.textBaseline] = [`600 ${12 * uPlot.pxRatio}px ${FONT}`, "bottom"];
+    for (const [at, length, , label] of inView.filter((mark) => mark[3]).slice(0, 1)) {
+      const middle = plot.valToPos((Math.max(at, shown.min) + Math.min(at + length, shown.max)) / 2, "x", true);
+      const before = middle > bbox.left + bbox.width / 2;
+      ctx.textAlign = before ? "right" : "left";
+      ctx.fillText(label, middle + (before ? -2 : 2) * size, bbox.top - uPlot.pxRatio);
+    }
     ctx.globalAlpha = shaded ? 0.14 : 0;
     ctx.fill(bands);
     ctx.restore();
   }
 
   function plotIn(box, { height, values, y, axis, draw, describe, series = {}, drag = {}, gridded = true }) {
-    const style = { stroke: colour("dim"), font: "12px system-ui, sans-serif", ticks: { show: false }, grid: { show: gridded, stroke: colour("rule"), width: 1 } };
+    const style = { stroke: colour("dim"), font: `12px ${FONT}`, ticks: { show: false }, grid: { show: gridded, stroke: colour("rule"), width: 1 } };
     const times = { space: 76, size: 28, incrs: TIME_STEPS, values: (_, splits, _axis, _space, step) => splits.map((s) => clock(s, step)) };
     box.replaceChildren();
     const plot = new uPlot({
       width: root.classList.contains("paper") ? PAPER_PX : box.clientWidth,
       height,
-      padding: [14, 22, 0, 0],
+      padding: [16, 22, 0, 0],
       legend: { show: false },
       cursor: { y: false, points: { show: false }, drag: { setScale: false, dist: 5, ...drag }, bind: { dblclick: () => zoomOut } },
       scales: { x: { time: false, range: () => [shown.min, shown.max] }, y },
@@ -104,13 +119,18 @@
     const name = box.dataset.line, values = lines[name], format = name === "step" ? duration : figure;
     const describe = (slice) => Object.entries(lines).filter(([, each]) => each[slice] !== null).map(([each, { [slice]: value }]) =>
       each === "step" ? `${duration(value)} a step${steps[slice] === steps[slice + 1] ? ", for the one that ended later" : ""}` : `${figure(value)} ${each}/s`);
-    const highest = () => Math.max(...values.slice(sliceAt(shown.min), sliceAt(shown.max) + 1)) || 1;
+    const inView = () => values.slice(sliceAt(shown.min), sliceAt(shown.max) + 1).filter(Boolean);
+    const highest = () => Math.max(0, ...inView()) || 1, lowest = () => Math.min(highest(), ...inView());
+    const round = (_, _axis, min, max) => (max / min > 300 ? [1] : max / min > 10 ? [1, 3] : [1, 2, 3, 5, 7])
+      .flatMap((digit) => Array.from({ length: 13 }, (_, power) => digit * 10 ** (power - 6)))
+      .filter((each) => each >= min && each <= max).sort((one, other) => one - other);
+    const isLog = logarithmic.includes(name);
     return plotIn(box, {
       height: name === "step" ? 200 : 150,
       values,
-      y: { range: () => [0, 1.08 * highest()] },
-      axis: { values: (_, splits) => splits.map(format) },
-      series: { stroke: colour("line"), fill: `${colour("line")}1c`, width: 1.5 },
+      y: isLog ? { distr: 3, range: () => [lowest() / 2, 1.3 * highest()] } : { range: () => [0, 1.08 * highest()] },
+      axis: { values: (_, splits) => splits.map(format), ...(isLog && { splits: round, filter: (_, splits) => splits }) },
+      series: { stroke: colour("line"), fill: `${colour("line")}1c`, fillTo: (plot) => plot.scales.y.min, width: 1.5 },
       draw: (plot) => drawMarks(plot, true),
       describe: (slice) => (values[slice] === null ? ["No timed step"] : describe(slice)),
     });
@@ -143,8 +163,8 @@
       for (const { row, first, beyond } of rowsOf(plot, slice)) {
         const top = place(first, "y"), shares = parts.map((_, part) => percent(slice, row, part) / 100);
         const part = alone ?? shares.indexOf(Math.max(...shares.slice(1)), 1);
-        const strength = alone === null ? Math.min(1, 1.5 * (1 - shares[0])) : shares[part];
-        for (const [fill, alpha] of [[colours[0], alone === null ? 0.3 * (1 - strength) : 0], [colours[part], strength]]) {
+        const strength = alone === null ? Math.min(1, shares[part] / FULL_LOSS) ** 1.3 : shares[part];
+        for (const [fill, alpha] of [[colours[0], alone === null ? 0.4 * (1 - strength) : 0], [colours[part], strength]]) {
           [ctx.fillStyle, ctx.globalAlpha] = [fill, alpha];
           ctx.fillRect(left, top, width, place(beyond, "y") - top - gap);
         }
@@ -167,7 +187,7 @@
       return ranks.map((_, row) => row + 0.5).filter((_, row) => row % step === 0 && row >= shownRanks.min && row < shownRanks.max);
     };
     return plotIn(box, {
-      height: 42 + Math.min(384, Math.max(ranks.length * 20, Math.min(ranks.length * 36, 144))),
+      height: 44 + Math.min(384, Math.max(ranks.length * 20, Math.min(ranks.length * 36, 144))),
       values: edges.slice(1).map(() => 0),
       y: { dir: -1, range: () => [shownRanks.min, shownRanks.max] },
       axis: { splits, values: (_, rows) => rows.map((row) => `rank ${ranks[row - 0.5]}`) },

@@ -15,6 +15,8 @@ from ...model.course import Slices
 from ...model.totals import Incident
 from ...present import glyphs
 
+_WIDE_RANGE = 15  # beyond this ratio, stalls would flatten the usual steps on a linear scale
+
 
 def chart_data(diagnosis: Diagnosis, slices: Slices) -> dict[str, Any]:
     snapshot = diagnosis.snapshot
@@ -23,16 +25,19 @@ def chart_data(diagnosis: Diagnosis, slices: Slices) -> dict[str, Any]:
         lines["steps"] = 1e6 / slices.step_us
     totals_us = slices.parts_us.sum(axis=2, keepdims=True)
     percents = np.rint(100 * slices.parts_us / np.maximum(totals_us, 1)).astype(np.uint8)
-    marks = [(each.at_us, each.for_us, _stall(each)) for each in snapshot.incidents] + _ending(diagnosis)
+    marks = [(each.at_us, each.for_us, _stall(each), "") for each in snapshot.incidents]
+    marks += [(at_us, for_us, text, text) for at_us, for_us, text in _ending(diagnosis)]  # these are labelled
+    steps_us = slices.step_us[~np.isnan(slices.step_us)]
     return {
         "edges": [(us - snapshot.first_us) / 1e6 for us in slices.edges_us],
         "steps": slices.steps.tolist(),
         "lines": {name: _rounded(values) for name, values in lines.items() if not np.isnan(values).all()},
+        "logarithmic": ["step"] if len(steps_us) and steps_us.max() > _WIDE_RANGE * steps_us.min() else [],
         "ranks": list(snapshot.ranks),
         "hosts": [rank.host for rank in snapshot.ranks.values()],
         "parts": [part.name for part in glyphs.PARTS],
         "percents": base64.b64encode(percents.tobytes()).decode(),  # by slice, rank and part; all 0 without a reading
-        "marks": [((at_us - snapshot.first_us) / 1e6, for_us / 1e6, text) for at_us, for_us, text in marks],
+        "marks": [((at_us - snapshot.first_us) / 1e6, for_us / 1e6, *texts) for at_us, for_us, *texts in marks],
     }
 
 

@@ -26,8 +26,8 @@ from ...present import glyphs, life, units
 from ...present.chains import chains
 from ...present.groups import has_mesh
 from ...present.heading import headline
+from ...present.inside import details_json
 from ...present.notices import notices_of
-from ...present.report import report
 from ...present.stacks import frame_lines, stacks_view
 from ...present.summary import describe_incidents, shown_ranks, title
 from ...wire.frames import own_frame
@@ -37,6 +37,7 @@ from .charts import chart_data, stalled
 
 _FOLDER = Path(__file__).parent
 _UNWRAPPED = 10_000  # columns
+_UNITS = {" gb s": "GB/s", " mb s": "MB/s", " mb": "MB", " ms": "ms", " s": "s"}  # as the names of evidence end
 
 
 def page(diagnosis: Diagnosis, course: Course, notices: Sequence[str] = ()) -> str:
@@ -67,7 +68,7 @@ def page(diagnosis: Diagnosis, course: Course, notices: Sequence[str] = ()) -> s
             waits=chains(diagnosis)[:4] if snapshot.whole.wall_us and has_mesh(snapshot) else [],
             charts=chart_data(diagnosis, slices) if snapshot.whole.wall_us else None,
             stalls=incidents.grouped(snapshot.incidents),
-            details=report(diagnosis).get("details", []),
+            details=details_json(diagnosis),
             notices=notices_of(snapshot, notices),
         )
     )
@@ -87,11 +88,18 @@ def _environment() -> jinja2.Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.globals.update(
-        zip=zip, words=words, units=units, glyphs=glyphs, frame_lines=frame_lines, stacks_of=_stacks_of
-    )
+    environment.globals.update(zip=zip, words=words, units=units, glyphs=glyphs)
+    environment.globals.update(frame_lines=frame_lines, stacks_of=_stacks_of, evidence_of=_evidence_of)
     environment.filters.update(runs=_runs, date=_date, clock=_clock, stalled=stalled, described=describe_incidents)
     return environment
+
+
+def _evidence_of(finding: Finding) -> Iterator[tuple[str, str]]:
+    """The screen's rows, with each unit after its figure. The top rows are left out, as they are drawn as a tree."""
+    for name, value in units.evidence(finding):
+        end = next((each for each in _UNITS if name.endswith(each)), "")
+        if value and name not in ("top", "top of"):
+            yield name.removesuffix(end), f"{value} {_UNITS[end]}" if end else value
 
 
 def _stacks_of(finding: Finding, snapshot: Snapshot) -> list[Text]:
