@@ -1,4 +1,5 @@
 """The HTML report of a day of 1,024 ranks: its size, and how long it takes to export and to open in Chromium.
+And what `report.html` adds to the exit of `ddptop run`.
 
 Folding such a day would take hours, so it is stretched. The last 40 s are generated ticks of every node, merged by
 the real model. The rest is summaries, as a thinned recording has them: that model's state, with each rank's counters
@@ -14,12 +15,16 @@ from pathlib import Path
 from statistics import median
 
 import numpy as np
+import psutil
 from browser import chromium, open_page
-from figures import verdict
+from figures import cpu_s, verdict
 from generated_job import RANKS_PER_NODE, STALLED_AT, START_US, GeneratedNode
 from jobs import DDPTOP
 from msgspec.structs import replace
 
+from ddptop.export.html.page import page
+from ddptop.export.html.recorded import course_of
+from ddptop.findings.diagnose import diagnose
 from ddptop.model.incidents import KEPT
 from ddptop.model.state import table_of, values_of
 from ddptop.model.tally import NAMES, SPAN
@@ -34,6 +39,15 @@ from ddptop.wire.samples import Stack
 DAY_S = 86_400
 FOLDED_S = 40
 SUMMARIES = 288
+EXITS = 9
+_JOB = """
+import os, time, torch
+for batch in torch.utils.data.DataLoader(range(40)):
+    time.sleep(0.05)
+print(time.time(), flush=True)
+os._exit(0)
+"""
+_RUN = "import runpy, ddptop.cli.last_report as last; {}; runpy.run_module('ddptop', run_name='__main__')"
 _DRAWN = "new Promise(done => requestAnimationFrame(() => setTimeout(() => done(performance.now()))))"
 
 
@@ -77,6 +91,24 @@ def generate(folder: Path, ranks: int) -> None:
     writer.close(60)
 
 
+def exit_s(folder: str, with_page: bool) -> float:
+    """From a real job's last line to the end of `ddptop run`."""
+    launcher = [sys.executable, "-c", _RUN.format("pass" if with_page else "last.LastReport.begin = lambda *_: None")]
+    command = [*launcher, "run", "--", sys.executable, "-c", _JOB]
+    done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True)
+    assert ("to pass it on" in done.stderr) == with_page, done.stderr
+    return time.time() - float(done.stdout)
+
+
+def filling_s(folder: Path) -> float:
+    """The processor time that is left for the exit, by when the launcher has the readings."""
+    (cursor := Cursor(archive := open_recording(folder))).seek_end()
+    diagnosis = diagnose(cursor.snapshot())
+    course, began = course_of(archive, diagnosis.snapshot), time.process_time()
+    page(diagnosis, course)
+    return time.process_time() - began
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("ranks", nargs="?", type=int, default=1024)
@@ -87,16 +119,20 @@ def main() -> int:
         if not folder.exists():
             generate(draft := folder.with_name(f"{folder.name}.{time.time_ns()}"), options.ranks)
             draft.rename(folder)
-        began, path = time.perf_counter(), folder.with_suffix(".html")
+        began, path = cpu_s(psutil.Process()), folder.with_suffix(".html")
         subprocess.run([*DDPTOP, "export", folder, "--format", "html", "-o", path], check=True)
-        print(f"Exporting takes {time.perf_counter() - began:.0f} s.")
+        print(f"Exporting takes {cpu_s(psutil.Process()) - began:.0f} s of processor time.")
+        print(f"Filling the page from readings takes {filling_s(folder):.2f} s of it.")
+        pairs = [(exit_s(scratch, False), exit_s(scratch, True)) for _ in range(EXITS)]
+        without_s, with_s = map(median, zip(*pairs, strict=True))
+        print(f"A run of one rank exits {with_s:.2f} s after its job, and {without_s:.2f} s without the page.")
         opening_s = []
         with chromium() as browser:
             for _ in range(5):
-                page = open_page(browser, path)
-                opening_s.append(page.evaluate(_DRAWN) / 1000)
-                assert page.locator("#map canvas").count() == 1 and not page.troubles, page.troubles
-                page.close()
+                tab = open_page(browser, path)
+                opening_s.append(tab.evaluate(_DRAWN) / 1000)
+                assert tab.locator("#map canvas").count() == 1 and not tab.troubles, tab.troubles
+                tab.close()
         met = verdict("Size", path.stat().st_size / 1e6, 5, "MB")
         what = f"From opening to the first frame with all charts (slowest of 5: {max(opening_s):.2f} s)"
         return 0 if verdict(what, median(opening_s), 2, "s") and met else 1

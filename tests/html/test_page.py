@@ -1,6 +1,7 @@
 """The HTML report, as headless Chromium shows it with the network off."""
 
 import json
+import re
 from dataclasses import replace
 
 import pytest
@@ -159,8 +160,9 @@ def test_one_slow_rank_stands_out_where_ranks_share_a_row(show, tmp_path):
     page = show(export(Imported(ticks), tmp_path)[0])
     for across in (0.2, 0.8):
         assert "Rank 129 on node17, the most unusual of 128 to 129" in tip(page, "#map", across, 129 / 256)
-    drag(page, "#map", (0.1, 120.5 / 256), (0.9, 139.5 / 256))
-    assert "Rank 130 on node17\n" in tip(page, "#map", 0.5, 10.5 / 20)
+    drag(page, "#map", (0.1, 110.5 / 256), (0.9, 149.5 / 256))
+    top, bottom = (re.search(r"Rank (\d+) on \w+\n", tip(page, "#map", 0.5, down))[1] for down in (0.01, 0.99))
+    assert (int(top), int(bottom)) == pytest.approx((110, 149), abs=1)  # a pixel is more than half a rank
     pixels = "document.querySelector('#map canvas').toDataURL()"
     all_parts = page.evaluate(pixels)
     page.get_by_role("button", name="peers").click()

@@ -70,17 +70,17 @@
     const { ctx, bbox } = plot, size = MARK_PX * uPlot.pxRatio, right = bbox.left + bbox.width;
     ctx.save();
     ctx.fillStyle = colour("critical");
-    const bands = new Path2D(), points = new Path2D();
+    const bands = new Path2D();
     const inView = marks.filter(([at, length]) => at <= shown.max && at + length >= shown.min);
+    const crowded = inView.length > SHADED_MARKS, half = crowded ? uPlot.pxRatio : size;
     for (const [at, length] of inView) {
       const [from, to] = [at, at + length].map((s) => Math.min(right, Math.max(bbox.left, plot.valToPos(s, "x", true))));
       const middle = (from + to) / 2;
-      if (inView.length <= SHADED_MARKS || to - from > 2 * size) bands.rect(from, bbox.top, to - from, bbox.height);
-      points.moveTo(middle - size, bbox.top - 2 * size);
-      points.lineTo(middle + size, bbox.top - 2 * size);
-      points.lineTo(middle, bbox.top - size / 2);
+      if (!crowded || to - from > 2 * size) bands.rect(from, bbox.top, to - from, bbox.height);
+      ctx.globalAlpha = crowded ? 0.5 : 1; // so that many show their density
+      ctx.fill(new Path2D(`M${middle - half} ${bbox.top - 2 * size}h${2 * half}l${-half} ${1.5 * size}`));
     }
-    ctx.fill(points);
+    ctx.globalAlpha = 1;
     [ctx.font, ctx.textBaseline] = [`600 ${12 * uPlot.pxRatio}px ${FONT}`, "bottom"];
     for (const [at, length, , label] of inView.filter((mark) => mark[3]).slice(0, 1)) {
       const middle = plot.valToPos((Math.max(at, shown.min) + Math.min(at + length, shown.max)) / 2, "x", true);

@@ -18,6 +18,10 @@ _SUMMARY_US = 30_000_000
 
 
 def page_of_archive(archive: Archive, final: Snapshot, notices: Sequence[str] = ()) -> str:
+    return page(diagnose(final), course_of(archive, final), [*notices, *archive.notices])
+
+
+def course_of(archive: Archive, final: Snapshot) -> Course:
     course, length_s = Course(), (final.at_us - final.first_us) / 1e6
     short = length_s <= max(_FOLDED_S, _FOLDED_RANK_S / max(2, len(final.ranks)))
     # Detail in a part of a thinned run alone would look like a change in the job.
@@ -32,4 +36,4 @@ def page_of_archive(archive: Archive, final: Snapshot, notices: Sequence[str] = 
         for at in range(1, count):
             at_us = final.first_us + (final.at_us - final.first_us) * at // count
             course.note(archive.feed_before(at_us, with_incidents=False).model.snapshot())
-    return page(diagnose(final), course, [*notices, *archive.notices])
+    return course
