@@ -57,7 +57,7 @@ def page(diagnosis: Diagnosis, course: Course, notices: Sequence[str] = ()) -> s
             snapshot=snapshot,
             facts=title(diagnosis).removeprefix(f"{snapshot.job.id}: "),
             command=shlex.join(snapshot.job.command),
-            headline=headline(diagnosis, _UNWRAPPED)[0].plain.strip(),
+            headline=headline(diagnosis, _UNWRAPPED)[0].plain.strip().replace("  ", "\n", 1),
             crash=next(
                 (each for each in diagnosis.findings if each.code == "crash" or "victims" in each.evidence), None
             ),
