@@ -42,7 +42,7 @@ def screens(cursor):
         *overview.overview(diagnosis, rank_rows.rows(diagnosis, 30), 0, [], 160, 50),
         *loaders_view(snapshot, ranks, 160),
         *stacks_view(snapshot, ranks, every_frame=True),
-        *findings_view(diagnosis, [], 160),
+        *findings_view(diagnosis, [], 160)[0],
     ]
     return [(line.plain, line.spans) for line in lines], report(diagnosis)
 

@@ -176,18 +176,21 @@ def _finding(starved: _Starved, portion: float) -> Finding:
         where,
         {**_evidence(starved, cause, numbers), **slowdown.stall_evidence(past)},
         cost.recent_cost,
-        _suspects(starved),
+        _suspects(starved, alike),
         loader.facts.id,
     )
 
 
-def _suspects(starved: _Starved) -> list[tuple[int, int, int]]:
+def _suspects(starved: _Starved, alike: set[int]) -> list[tuple[int, int, int]]:
     """The worst rank, and whatever fetches for it and for the next few."""
+    _, loader, _ = starved.members[0]
+    owed_us = {rank.number: tally.owed_us for rank, _, tally in starved.members}
     found: list[tuple[int, int, int]] = []
-    for rank, loader, tally in starved.members[:_RANKS_SAMPLED]:
-        owing = sorted(tally.owed_us, key=tally.owed_us.__getitem__, reverse=True)[:2] or [0, 1]
-        workers = [(rank.number, loader.facts.id, each) for each in owing[: loader.facts.num_workers or 0]]
-        found += workers + [(rank.number, -1, -1)] * (not workers or not found)
+    for number in list(dict.fromkeys([*owed_us, *sorted(alike)]))[:_RANKS_SAMPLED]:
+        owed = owed_us.get(number, {})
+        owing = sorted(owed, key=owed.__getitem__, reverse=True)[:2] or [0, 1]
+        workers = [(number, loader.facts.id, each) for each in owing[: loader.facts.num_workers or 0]]
+        found += workers + [(number, -1, -1)] * (not workers or not found)
     return found
 
 

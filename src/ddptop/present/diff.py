@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from ..findings.diagnose import Diagnosis
 from ..model.snapshot import Snapshot
 from ..model.tally import Parts
-from . import report, units
+from . import diff_inside, report, units
 
 BLOCKS = 10
 WARM_STEPS = 3
@@ -114,6 +114,7 @@ def compare(before: Run, after: Run) -> dict[str, Any]:
         ],
         "step": step,
         "parts": changes,
+        **diff_inside.changes(before.final.snapshot, after.final.snapshot),
         "findings": {
             "gone": [report.finding(each) for name, each in earlier.items() if name not in later],
             "new": [report.finding(each) for name, each in later.items() if name not in earlier],
@@ -161,6 +162,7 @@ def _lines(diff: dict[str, Any]) -> Iterator[str]:
         )
         yield f"  {name:<12}{cells}{'  beyond noise' if row['beyond_noise'] else ''}"
     yield ""
+    yield from diff_inside.lines(diff)
     for key, label in (("gone", "Gone"), ("new", "New"), ("kept", "Still there")):
         for each in diff["findings"][key]:
             cost = f" ({each['cost']:.0%})" if each["cost"] else ""

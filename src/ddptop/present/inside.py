@@ -20,7 +20,7 @@ from .layout import wrapped
 
 Json = dict[str, Any]
 
-_LEAST_SHARE = 0.01
+_LEAST_SHARE, _NEARLY_ALL = 0.01, 0.95
 _MODULES_IN_ALL, _MODULES_AT_LEAST = 1 << 15, 16  # in a report, and for each rank
 _DIFFERS = 1.25
 _PARTS = {"modules": glyphs.COMPUTE, "functions": glyphs.HOST, "regions": glyphs.COMM}
@@ -72,6 +72,7 @@ def _tree(tree: Tree, peers: tuple[int, Mapping[Path, float]] | None, width: int
     longest = max(row.depth + len(row.name) + 2 * row.is_line for row in rows)
     room = max(12, min(longest, width - figures - 3 - 18 * any(row.where for row in rows)))
     part = _PARTS.get(tree.kind, glyphs.DATA)
+    noise = max(0.05, 2 / tree.samples**0.5 if tree.samples else 0)
     for row in rows:
         line = Text.assemble("  ", (_fitted(row, tree, room), "yellow" if row.is_line else ""))
         cells = min(bar_width, round(row.share * bar_width))
@@ -81,7 +82,7 @@ def _tree(tree: Tree, peers: tuple[int, Mapping[Path, float]] | None, width: int
             if peers and peers[0]:
                 theirs_us = peers[1].get(row.key, 0)
                 differs = (
-                    max(us, theirs_us) > _DIFFERS * min(us, theirs_us) and abs(us - theirs_us) > 0.05 * tree.whole_us
+                    max(us, theirs_us) > _DIFFERS * min(us, theirs_us) and abs(us - theirs_us) > noise * tree.whole_us
                 )
                 mark = ("▴" if us > theirs_us else "▾") if differs else " "
                 line.append(f" {mark} vs {units.fine_time(theirs_us):<8}", "bold red" if differs else "dim")
@@ -89,15 +90,31 @@ def _tree(tree: Tree, peers: tuple[int, Mapping[Path, float]] | None, width: int
 
 
 def _shown(tree: Tree, theirs_us: Mapping[Path, float]) -> list[Row]:
-    least_us = _LEAST_SHARE * (tree.whole_us or 1)
-    rows = [row for row in tree.rows if row.share >= _LEAST_SHARE or theirs_us.get(row.key, 0) >= least_us]
-    return rows or tree.rows[:3]
+    """Without the least, and without a function or line that only repeats the row beside it."""
+    least_us, shares = _LEAST_SHARE * (tree.whole_us or 1), {row.key: row.share for row in tree.rows}
+    seen = sum(row.own_share for row in tree.rows if not row.is_line)
+    around_all = {row.key[:-1] for row in tree.rows if not row.is_line and row.share >= _NEARLY_ALL * seen}
+    hidden = around_all if tree.kind in ("functions", "input") else set()
+    rows = [
+        row._replace(
+            depth=row.depth - sum(row.key[:at] in hidden for at in range(1, len(row.key))), name=_short(tree, row)
+        )
+        for row in tree.rows
+        if row.key not in hidden and not (row.is_line and row.share >= _NEARLY_ALL * shares[row.key[:-1]])
+    ]
+    return [row for row in rows if row.share >= _LEAST_SHARE or theirs_us.get(row.key, 0) >= least_us] or rows[:3]
+
+
+def _short(tree: Tree, row: Row) -> str:
+    """The rows above a module give the rest of its name."""
+    name, opening, rest = row.name.partition(" (")
+    return name.rpartition(".")[2] + opening + rest if tree.kind == "modules" else row.name
 
 
 def _fitted(row: Row, tree: Tree, room: int) -> str:
     """A path keeps its end."""
     name = Text(" " * row.depth + row.name)
-    if tree.kind in ("files", "modules") and name.cell_len > room:
+    if tree.kind == "files" and name.cell_len > room:
         name = Text(" " * row.depth + "…" + row.name[row.depth + 1 - room :])
     name.truncate(room, overflow="ellipsis", pad=True)
     return name.plain

@@ -9,9 +9,10 @@ from ...wire import branches, codes
 from ...wire.frames import own_frame
 from ...wire.samples import Branch, Frame
 from ..snapshot import Loader, Rank, Snapshot
-from .tree import Path, Tree, of_branches
+from .tree import Path, Row, Tree, of_branches
 
 _LEAST_SAMPLES = 5
+_WORTH_A_ROW = 0.01
 _Shares = dict[tuple[Path, Frame | None], float]
 
 
@@ -77,16 +78,11 @@ def _functions(
     rank: Rank,
 ) -> Tree | None:
     shares = _shares(strata)
-    paths = [path for path, _ in shares if path]
-    if not paths or not whole_us:
+    if not any(path for path, _ in shares) or not whole_us:
         return None
-    # The functions that all of it is in say nothing.
-    common = next(
-        (at for at, names in enumerate(zip(*paths, strict=False)) if len(set(names)) > 1), min(map(len, paths))
-    )
-    cut = common - any(len(path) == common for path in paths)
-    rows = of_branches({(path[cut:], where): share for (path, where), share in shares.items()})
-    rows = [row._replace(key=paths[0][:cut] + row.key) for row in rows]
+    rows = of_branches(shares)
+    if (rest := 1 - sum(row.share for row in rows if not row.depth)) > _WORTH_A_ROW:
+        rows.append(Row(("",), "not seen", 0, rest, 0, None, "no sample fell in it"))
     basis = " and ".join([f"{samples:,} samples"] * bool(samples) + ["the stacks of stalls"] * by_stack)
     return Tree(kind, title, basis, rows, whole_us / max(1, rank.steps), "step" * bool(rank.steps), samples=samples)
 

@@ -55,20 +55,19 @@ def ranked(rows: Iterable[tuple[Path | None, Row]]) -> list[Row]:
 
 
 def of_branches(shares: Mapping[tuple[Path, Frame | None], float]) -> list[Row]:
-    """A row for each path and those above it. One with several lines, or with children too, has one for each line."""
+    """A row for each path, for those above it, and for each of their lines."""
     totals: defaultdict[Path, float] = defaultdict(float)
     lines: defaultdict[Path, dict[Frame | None, float]] = defaultdict(dict)
     for (path, where), share in shares.items():
         lines[path][where] = share
         for depth in range(1, len(path) + 1):
             totals[path[:depth]] += share
-    parents = {path[:-1] for path in totals}
     rows: list[tuple[Path | None, Row]] = []
     for path, share in totals.items():
         placed = sorted(((where, part) for where, part in lines[path].items() if where), key=lambda each: -each[1])
         own_share = sum(lines[path].values())
         rows.append((path[:-1] or None, Row(path, path[-1], 0, share, own_share, placed[0][0] if placed else None)))
-        for where, part in placed if len(placed) > 1 or path in parents else ():
+        for where, part in placed:
             key = (*path, f"{where.file}:{where.line}")
             rows.append((path, Row(key, where.source or where.function, 0, part, part, where, is_line=True)))
     return ranked(rows)
