@@ -51,7 +51,12 @@ def test_the_jobs_own_regions_are_timed_and_exported(slow, module_sandbox):
         line_of(JOB, "the region"),
     )
     assert loss["share"] == pytest.approx(watch["loss"] / rank["seconds"]["total"], abs=0.02)
-    assert module_sandbox.ddptop("export", module_sandbox.recording(), "-o", "trace.json").returncode == 0
+    assert (
+        module_sandbox.ddptop(
+            "export", module_sandbox.recording(), *["--format", "perfetto", "-o", "trace.json"]
+        ).returncode
+        == 0
+    )
     slices = [each for each in json.loads(module_sandbox.read("trace.json"))["traceEvents"] if each["name"] == "loss"]
     assert len(slices) == 2 * STEPS
     assert sum(each["dur"] for each in slices) / 1e6 == pytest.approx(
