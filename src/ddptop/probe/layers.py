@@ -14,6 +14,7 @@ from .timed_step import TimedStep, guard
 
 _FIRST_STEP = 3
 _DUTY = 0.0005  # of the rank's time
+_ASKED_DUTY, _ASKED_AT_LEAST_NS = 0.001, 50_000_000  # requests are met until all timed steps have cost so much
 _HOST_NOTE_NS, _DEVICE_NOTE_NS = 8_000, 24_000  # what a note costs, with its part of all else in such a step
 _LEAST_REST_NS, _USUAL_REST_NS = 500_000_000, 30_000_000_000
 _SPREAD = 7
@@ -29,6 +30,7 @@ class _Schedule:
     def reset(self) -> None:
         self.due: float = _FIRST_STEP  # the step at which to call `turn`
         self.step: TimedStep | None = None
+        self.spent_ns = 0
         heard.difference_update(_INNER)
 
 
@@ -41,7 +43,8 @@ def install() -> None:
 
 
 def _request(request: object) -> None:
-    schedule.due = min(schedule.due, max(_FIRST_STEP, (rank.steps or rank.batches) + 1))
+    if schedule.spent_ns < max(_ASKED_AT_LEAST_NS, _ASKED_DUTY * _ran_ns()):
+        schedule.due = min(schedule.due, max(_FIRST_STEP, (rank.steps or rank.batches) + 1))
 
 
 def turn() -> None:
@@ -54,7 +57,9 @@ def turn() -> None:
 def _begin_or_end(ended: TimedStep | None, number: int) -> None:
     if ended is not None:
         ended.end(_post)
-        schedule.due = _next_step(number, ended.notes)
+        cost_ns = ended.notes * (_HOST_NOTE_NS if rank.clock is None else _DEVICE_NOTE_NS)
+        schedule.spent_ns += cost_ns
+        schedule.due = _next_step(number, cost_ns)
     else:
         schedule.due = number + 1
         if not rank.flags:  # under the profiler its times would be too long
@@ -62,13 +67,16 @@ def _begin_or_end(ended: TimedStep | None, number: int) -> None:
             heard.update(_INNER)
 
 
-def _next_step(number: int, notes: int) -> int:
+def _ran_ns() -> int:
+    return max(1, monotonic_ns() - rank.began_ns) if rank.started else 1
+
+
+def _next_step(number: int, cost_ns: int) -> int:
     """Just past a multiple of a power of two, so that all ranks pay in the same step, though their rests differ.
 
     How far past it varies, or else what a job does in every fourth step would be in all or in none.
     """
-    ran_ns = max(1, monotonic_ns() - rank.began_ns)
-    cost_ns = notes * (_HOST_NOTE_NS if rank.clock is None else _DEVICE_NOTE_NS)
+    ran_ns = _ran_ns()
     rest_ns = max(cost_ns / _DUTY, _LEAST_REST_NS, min(ran_ns / 4, _USUAL_REST_NS))
     period = 1 << max(1, math.ceil(math.log2(rest_ns * number / ran_ns)))
     multiple = (number // period + 1) * period
