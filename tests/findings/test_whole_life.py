@@ -9,6 +9,7 @@ from simulator import Job, Run
 from ddptop.collect import host
 from ddptop.findings.diagnose import diagnose
 from ddptop.model.throughput import throughput
+from ddptop.present.report import report
 from ddptop.wire import codes
 from ddptop.wire.samples import Death, End, Frame, JobFacts, Now, RankFacts, RankTick, Span, StartUp, Tick, Volume
 
@@ -80,3 +81,11 @@ def test_a_batch_that_tensor_parallel_ranks_share_counts_once():
     assert throughput(snapshot, snapshot.whole).samples_per_s == pytest.approx(
         2 * 8 * 20e6 / snapshot.whole.wall_us, rel=0.05
     )
+
+
+def test_training_ends_when_the_rank_did_and_not_at_the_next_tick():
+    *run, last = ticks([200] * 50)
+    last.at_us += 900_000
+    last.ranks[0].now, last.end = None, End(0)
+    seconds = report(diagnose(model_of([*run, last]).snapshot()))["job"]["seconds"]
+    assert (seconds["training"], seconds["tear_down"]) == pytest.approx((10, 0.9), abs=0.01)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from itertools import accumulate
+from itertools import accumulate, pairwise
 
 from rich.text import Text
 
@@ -52,8 +52,8 @@ def _finding(finding: Finding, width: int) -> list[Text]:
         lines += wrapped(f"{where.file}:{where.line} in {where.function}", width, Text("   Where  ", "bold"))
         lines += [Text(f"          {where.source}", "yellow")] if where.source else []
     lines += wrapped(finding.fix, width, Text("   Fix    ", "bold green"))
-    for name, value in units.evidence(finding):
-        lines += wrapped(value, width, Text(f"   {name:>22}  ", "dim"))
+    for (before, _), (name, value) in pairwise([("", ""), *units.evidence(finding)]):
+        lines += wrapped(value, width, Text(f"   {name * (name != before):>22}  ", "dim"))
     return [*lines, Text()]
 
 

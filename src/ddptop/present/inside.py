@@ -67,7 +67,7 @@ def _tree(tree: Tree, peers: tuple[int, Mapping[Path, float]] | None, width: int
     )
     yield Text.assemble((f" {tree.title}{whole}", "bold cyan"), (f"  from {tree.basis}{beside}", "dim"))
     rows = _shown(tree, peers[1] if peers else {})
-    bar_width = 10 if width < 100 else 20
+    bar_width = 20 if width >= 100 else 6 if peers and peers[0] else 10
     figures = 7 + bar_width + 9 * bool(tree.whole_us) + 16 * bool(peers and peers[0])
     longest = max(row.depth + len(row.name) + 2 * row.is_line for row in rows)
     room = max(12, min(longest, width - figures - 3 - 18 * any(row.where for row in rows)))
@@ -86,7 +86,11 @@ def _tree(tree: Tree, peers: tuple[int, Mapping[Path, float]] | None, width: int
                 )
                 mark = ("▴" if us > theirs_us else "▾") if differs else " "
                 line.append(f" {mark} vs {units.fine_time(theirs_us):<8}", "bold red" if differs else "dim")
-        yield line.append(f" {words.place(row.where)}" if row.where else "").append(f"  {row.note}".rstrip(), "dim")
+        line.append(f" {words.place(row.where)}" if row.where else "")
+        fits = line.cell_len + 2 + len(row.note) <= width
+        yield line.append(f"  {row.note}".rstrip() * fits, "yellow" if row.stands_out else "dim")
+        if row.stands_out and not fits:
+            yield Text(" " * (row.depth + 4) + row.note, "yellow")
 
 
 def _shown(tree: Tree, theirs_us: Mapping[Path, float]) -> list[Row]:

@@ -80,13 +80,13 @@ def tree(modules: Modules | None) -> Tree | None:
         times_us = list(map(sum, zip(row.forward_us, row.backward_us, strict=False)))
         longest_us, usual_us = max(times_us, default=0), median_low(times_us or [0])
         note = f"{each.backward_us / max(1, each.us):.0%} backward" * bool(each.backward_us)
-        if longest_us > _STANDS_OUT * usual_us and longest_us - usual_us > _WORTH_SAYING * whole_us:
-            note = (
-                f"{_numbered(each.name, row.copies[times_us.index(longest_us)])} takes {longest_us / each.us:.0%} of it"
-            )
+        odd = longest_us > _STANDS_OUT * usual_us and longest_us - usual_us > _WORTH_SAYING * whole_us
+        if odd:
+            longest = _numbered(each.name, row.copies[times_us.index(longest_us)])
+            note = f"{longest} takes {longest_us / each.us:.0%} of it"
         name = each.label + f" ×{each.copies}" * (each.copies > 1)
         share, own_share = each.us / whole_us, max(0, own_us[each.key]) / whole_us
-        rows.append((each.key[:-1] or None, Row(each.key, name, 0, share, own_share, each.where, note)))
+        rows.append((each.key[:-1] or None, Row(each.key, name, 0, share, own_share, each.where, note, stands_out=odd)))
     if (rest := own_us[()] / whole_us) > 0:
         rows.append((None, Row(("",), "outside modules", 0, rest, rest, None, "the optimizer, and a loss")))
     basis = f"{modules.steps} timed step{'s' * (modules.steps > 1)}"

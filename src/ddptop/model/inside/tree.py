@@ -20,6 +20,7 @@ class Row(NamedTuple):
     where: Frame | None = None
     note: str = ""
     is_line: bool = False  # of its parent's own time
+    stands_out: bool = False  # the note names one of its copies
 
 
 class Tree(NamedTuple):
