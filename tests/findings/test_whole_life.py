@@ -88,4 +88,6 @@ def test_training_ends_when_the_rank_did_and_not_at_the_next_tick():
     last.at_us += 900_000
     last.ranks[0].now, last.end = None, End(0)
     seconds = report(diagnose(model_of([*run, last]).snapshot()))["job"]["seconds"]
-    assert (seconds["training"], seconds["tear_down"]) == pytest.approx((10, 0.9), abs=0.01)
+    assert (seconds["training"], seconds["tear_down"]) == pytest.approx(
+        (49 * 0.2, 0.9), abs=0.01
+    )  # from the first tick

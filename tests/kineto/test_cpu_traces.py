@@ -5,12 +5,15 @@ import sys
 
 import pytest
 from made_traces import blocked_us, phase_totals, spans_of
+from simulated_jobs import model_of
 
+from ddptop.findings.diagnose import diagnose
 from ddptop.importers.kineto.reader import read_profile
 from ddptop.importers.kineto.ticks import read_traces
 from ddptop.present.collectives import collective_rows
 from ddptop.present.figures import kernel_figures
 from ddptop.present.kernels import kernel_lines
+from ddptop.present.report import report
 from ddptop.wire import codes
 
 JOB = """
@@ -39,6 +42,20 @@ for name, plan in (("marked", schedule(wait=0, warmup=1, active=3, repeat=1)), (
             if plan:
                 profiler.step()
     dist.barrier()
+
+class Wait(torch.nn.Linear):
+    def forward(self, tensor):
+        time.sleep(0.05)
+        return super().forward(tensor)
+
+model = torch.nn.Sequential(Wait(8, 8), Wait(8, 8), torch.nn.Tanh())
+with profile(activities=activities, with_stack=True) as profiler:
+    for step in range(3):
+        with torch.profiler.record_function(f"loss {step}"):
+            loss = model(torch.ones(8)).sum()
+        loss.backward()
+        optimizer.step()
+profiler.export_chrome_trace(f"{folder}/layers/{rank}.json")
 dist.destroy_process_group()
 """
 
@@ -46,7 +63,7 @@ dist.destroy_process_group()
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("gloo")
-    for name in ("marked", "unmarked"):
+    for name in ("marked", "unmarked", "layers"):
         (folder / name).mkdir()
     ranks = [subprocess.Popen([sys.executable, "-c", JOB, folder, str(rank)]) for rank in range(2)]
     try:
@@ -70,6 +87,16 @@ def test_the_rank_that_loads_slowly_arrives_last(folder, name, steps):
     last = collective_rows(ticks[0].profiles, 0)[-1]
     assert (last.op, last.nbytes, last.last_rank) == ("all_reduce", (8 * 8 + 8) * 4, 1)
     assert ticks[0].facts[1].loaders[0].num_workers == 0
+
+
+def test_module_and_annotation_events_fill_the_trees(folder):
+    rank = report(diagnose(model_of(read_traces([folder / "layers"])).snapshot()))["ranks"][0]
+    modules = {each["name"]: each for each in rank["modules"]}
+    for name in ("Sequential_0.Wait_0", "Sequential_0.Wait_1"):
+        assert modules[name]["forward_s"] >= 0.05 and modules[name]["backward_s"] > 0
+    (region,) = rank["regions"]
+    assert (region["name"], region["count"]) == ("loss *", 3)
+    assert region["seconds"] == pytest.approx(3 * modules["Sequential_0"]["forward_s"], rel=0.2)
 
 
 def test_a_cpu_window_shows_operators(folder):
