@@ -32,7 +32,7 @@ class Host:
     own_loader: bool  # the rank loads its own data
 
 
-def read_host(events: Events) -> Host:
+def read_host(events: Events, module_calls: Track) -> Host:
     first, last = float(events.start.min()), float(events.end.max())
     operators, annotations = events.of(OPERATOR), events.of(ANNOTATION)
     training = ~events.of(*GPU_KINDS) & (events.thread == _training_thread(events))
@@ -46,6 +46,7 @@ def read_host(events: Events) -> Host:
     working = (operators & stepping | events.of(RUNTIME)) & (batches.at(events.start) < 0)
     layers = [
         events.union(working, codes.FORWARD, _PYTHON_GAP_US),
+        module_calls.valued(codes.FORWARD),
         events.union(marked & events.named(r"(?i)(^|[\s.#])forward( ##)?$"), codes.FORWARD),
         events.union(marked & events.named(r"(?i)(^|[\s.#])backward( ##)?$"), codes.BACKWARD),
         events.union(autograd, codes.BACKWARD, _PYTHON_GAP_US),

@@ -84,7 +84,7 @@ def _window(trace: Trace, with_modules: Events) -> Window:
     window = Window(profile)
     if not len(events.start):
         return window
-    host = read_host(events)
+    host = read_host(events, with_modules.union(with_modules.of(MODULE)))
     parts = partition(events, host)
     phases = parts.phases
     if has_kernels(events):
