@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -10,6 +11,7 @@ import time
 from pathlib import Path
 
 import psutil
+import pytest
 
 JOBS = Path(__file__).parent / "jobs"
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -30,6 +32,11 @@ def python(script, *arguments):
 
 def forking(script, *arguments):
     return python(Path(__file__).parent / "cases" / "forking.py", script, *arguments)
+
+
+def needs(program):
+    if not shutil.which(program):
+        pytest.skip(f"{program} is not installed")
 
 
 def line_of(script, marker):

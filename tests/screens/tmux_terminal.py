@@ -2,11 +2,12 @@
 
 import os
 
-from harness import until
+from harness import needs, until
 
 
 class Terminal:
     def __init__(self, sandbox, line):
+        needs("tmux")
         self._sandbox = sandbox
         self.tmux("new-session", "-d", "-x", 80, "-y", 24, "bash --norc --noprofile")
         self.type(line, "Enter")

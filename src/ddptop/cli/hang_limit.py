@@ -41,7 +41,7 @@ class HangLimit:
 
     def status_for(self, status: int) -> int:
         """Another node may have ended its ranks first, which makes these fail."""
-        ordered = self._read_order() != self._obeyed and self._live.model.state.standstill is not None
+        ordered = self._live.model.state.standstill is not None and self._read_order() != self._obeyed
         return ENDED_HUNG if ordered or self._ended_attempt == self._live.model.state.attempt else status
 
     def hear(self, diagnosis: Diagnosis) -> None:

@@ -6,12 +6,10 @@ import os
 import random
 import time
 from collections import deque
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from itertools import takewhile, zip_longest
 from operator import sub
-from typing import Any, TypeVar
-
-import msgspec
+from typing import Any
 
 from ..wire import codes, ring
 from ..wire.debug import dropped
@@ -32,16 +30,15 @@ from ..wire.samples import (
 from ..wire.text import mask, printable
 from . import deaths, procfs
 from .folding import Folder
-from .frames import RawFrame, Sources
+from .frames import Sources
 from .frameworks import framework_of
 from .layers import RecentSteps, RegionReader, TimedStep
 from .loop import TrainingLoop
 from .open_paths import OpenPaths
+from .posted import Claims, Device, LoaderQueues, Queues, Site, convert
 from .process import RankProcess
-from .start_up import Began
-from .workers import Loader, QueueRow
+from .workers import Loader
 
-T = TypeVar("T")
 _UNREAD_AT_MOST = ring.RANK.capacity // 64
 _FEW_STEPS = 3
 _FRESH_NS = (300_000_000, 1_500_000_000)
@@ -50,59 +47,6 @@ _LONG_IN_A_CALL_US = 300_000
 _INTO_A_STALL_NS = 200_000_000
 _FILES_A_TICK = 1000  # counting more takes long, and so is done less often
 _TOTALS = slice(-1 - codes.PHASES, -1)  # of a record or a slot
-
-
-@dataclass
-class WindowOutcome:
-    id: int
-    first: int = 0
-    steps: int = 0
-    error: str | None = None
-
-
-@dataclass
-class _Site:
-    stack: list[RawFrame]
-
-
-@dataclass
-class Claims:
-    """The part of the probe's facts that is for the collector alone."""
-
-    rank: int | None = None
-    joined: bool = False  # a process group, which makes `rank` certain
-    script: str | None = None
-    loaders: list[_Site] = field(default_factory=list)
-    window: WindowOutcome | None = None
-    raised: deaths.Posted | None = None
-    began: Began | None = None
-    training_sites: list[list[RawFrame]] = field(default_factory=list)
-    inference_sites: list[list[RawFrame]] = field(default_factory=list)
-
-
-@dataclass
-class _LoaderQueues:
-    workers: list[QueueRow]
-    next: int
-    position: int | None = None
-
-
-@dataclass
-class _Queues:
-    loaders: dict[int, _LoaderQueues]
-    allocator_mb: list[tuple[int, int]]
-
-
-@dataclass
-class _Device:
-    at_ns: int
-    phase: int
-    sync: tuple[int, int, int, int, int]
-    site: RawFrame | None
-    busy: bool
-    ahead: bool
-    launch_gaps: float
-    hidden_data_wait: float
 
 
 class ProbedRank(RankProcess):
@@ -125,7 +69,7 @@ class ProbedRank(RankProcess):
         if self.open_ring():
             self._probed_at = os.stat(os.path.join(folder, f"{pid}{ring.RANK.suffix}")).st_atime
         self._slot: tuple[int, ...] | None = None
-        self._device: _Device | None = None
+        self._device: Device | None = None
         self._glanced_ns = 0
         self._spans: list[Span] = []
         self._launch: Span | None = None  # the latest span, while its wait may yet follow at once
@@ -169,7 +113,7 @@ class ProbedRank(RankProcess):
         assert self._slot is not None
         return self._slot[2] + sum(self._slot[_TOTALS])
 
-    def _seen_device(self) -> _Device | None:
+    def _seen_device(self) -> Device | None:
         """None while the GIL is held, say. The longer the device had been in one place, the longer a look holds."""
         device = self._device
         if device is None or self._slot is None or self.gone:
@@ -191,12 +135,12 @@ class ProbedRank(RankProcess):
         if self.ring is None:
             return
         if (queues := self.ring.news(ring.QUEUES)) is not None:
-            self._take_queues(_convert(queues, _Queues))
+            self._take_queues(convert(queues, Queues))
         for loader in self.loaders.values():
             loader.open_rings()
         self._glanced_ns = time.monotonic_ns()
         if self.facts.on_device and (device := self.ring.news(ring.DEVICE)) is not None:
-            self._device = _convert(device, _Device)
+            self._device = convert(device, Device)
             if not 0 <= self._device.phase < codes.GPU_WORK:
                 raise ring.DamagedRing("no such phase")
         self._slot = self.ring.slot() or self._slot
@@ -233,7 +177,7 @@ class ProbedRank(RankProcess):
         if self.ring is None or self._slot is None:
             return
         if (step := self.ring.news(ring.MODULES)) is not None:
-            self._modules = self._timed_steps.add(_convert(step, TimedStep), self.sources)
+            self._modules = self._timed_steps.add(convert(step, TimedStep), self.sources)
         if self.facts.regions and self.has_begun:
             of_ns = self._accounted_ns() - self._slot[2]
             regions = self._region_reader.read(self.ring.regions(), len(self.facts.regions), of_ns)
@@ -380,13 +324,13 @@ class ProbedRank(RankProcess):
             self._spans += self._folding.take(span)
 
     def _take_facts(self, posted: Any) -> None:
-        old, self.claims = self.claims, _convert(posted, Claims)
+        old, self.claims = self.claims, convert(posted, Claims)
         if self.claims.script != old.script:
             self.sources = Sources(self.pid, self.claims.script)
         sites = (self.claims.training_sites, self.claims.inference_sites)
         if sites != (old.training_sites, old.inference_sites):
             self.loop = TrainingLoop(self.sources, *sites)
-        facts = _convert({**posted, "rank": self.facts.rank, "pid": self.pid}, RankFacts)
+        facts = convert({**posted, "rank": self.facts.rank, "pid": self.pid}, RankFacts)
         facts.problems = [printable(problem) for problem in facts.problems]
         facts.killed_workers = [(pid, number, printable(name)) for pid, number, name in facts.killed_workers]
         for group in facts.groups:
@@ -424,17 +368,17 @@ class ProbedRank(RankProcess):
         if passes and loaders != self.facts.loaders:
             self.facts, self.facts_changed = replace(self.facts, loaders=loaders), True
 
-    def _place(self, loader: LoaderFacts, site: _Site) -> None:
+    def _place(self, loader: LoaderFacts, site: Site) -> None:
         loader.dataset, loader.sampler = printable(loader.dataset), printable(loader.sampler)
         loader.where = self.sources.place(site.stack)
         loader.maker = framework_of(takewhile(lambda frame: not frame.user, self.sources.frames(site.stack)))
 
-    def _take_queues(self, queues: _Queues) -> None:
+    def _take_queues(self, queues: Queues) -> None:
         self._allocator_mb = queues.allocator_mb
         for number in queues.loaders.keys() - self.loaders.keys():
             self.loaders[number] = Loader(number, self._folder)
         for number, loader in self.loaders.items():
-            posted = queues.loaders.get(number, _LoaderQueues([], -1))
+            posted = queues.loaders.get(number, LoaderQueues([], -1))
             loader.update(posted.workers, posted.next)
             loader.position = posted.position
 
@@ -445,13 +389,6 @@ def _waits_at_once(launch: Span, span: Span) -> bool:
         return False
     between_us = sum(span.us) - sum(span.us[codes.BLOCKED : codes.BLOCKED + 1])
     return not (span.steps or span.batches) and between_us < _AT_ONCE_US + sum(launch.us) // 20
-
-
-def _convert(posted: Any, kind: type[T]) -> T:
-    try:
-        return msgspec.convert(posted, kind, str_keys=True)
-    except msgspec.ValidationError as error:
-        raise ring.DamagedRing(str(error)) from error
 
 
 def _durations(totals_ns: Any, earlier_ns: Any) -> tuple[int, ...]:

@@ -19,7 +19,8 @@ from ..wire.ranges import to_ranges
 from ..wire.text import printable
 from .background import in_thread
 from .jobs import Job
-from .probed import ProbedRank, WindowOutcome
+from .posted import WindowOutcome
+from .probed import ProbedRank
 from .protocol import Update
 
 MAX_STEPS = 100

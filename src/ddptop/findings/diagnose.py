@@ -154,7 +154,7 @@ def _with_the_crash_explained(snapshot: Snapshot, findings: list[Finding]) -> li
         return findings
     rest = [each for each in findings if each is not failure]
     hung = next((each for each in rest if each.code == "hang"), None)
-    if hung and (hung.cause != "rank-stopped" or "exited" not in hung.summary or not failure.ranks):
+    if hung and not (hung.evidence.get("exited") and failure.ranks):
         said = " The timeout then ended the job." * (failure.cause == "timeout")
         return [replace(each, summary=each.summary + said) if each is hung else each for each in rest]
     for each in rest:
