@@ -4,6 +4,7 @@ import contextlib
 import html
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -11,6 +12,7 @@ import time
 from pathlib import Path
 
 import psutil
+import pytest
 
 JOBS = Path(__file__).parent / "jobs"
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -31,6 +33,11 @@ def python(script, *arguments):
 
 def forking(script, *arguments):
     return python(Path(__file__).parent / "cases" / "forking.py", script, *arguments)
+
+
+def needs(program):
+    if not shutil.which(program):
+        pytest.skip(f"{program} is not installed")
 
 
 def line_of(script, marker):
