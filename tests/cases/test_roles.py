@@ -87,6 +87,16 @@ def test_input_is_what_the_model_is_called_with(job, frames, role):
     assert Roles(sources, loop).of(stack(*frames)) == role
 
 
+@pytest.mark.parametrize(
+    ("frames", "role"),
+    [(["log", "step"], ""), (["keep"], ""), (["unpack", "step"], "input"), (["reopen"], "code"), (["save"], "code")],
+)
+def test_a_loss_that_no_module_computes_is_no_pause(job, frames, role):
+    stack, sources, _, _ = job
+    loop = TrainingLoop(sources, [stack("model", "step")], [], [(stack("model", "step"), stack("condition"))])
+    assert Roles(sources, loop).of(stack(*frames)) == role
+
+
 def test_the_lines_that_skip_leave_and_keep(job):
     stack, sources, loop, marks = job
     loops, left, at = loop.loops_left(sources.frames(stack("save")))

@@ -28,9 +28,15 @@ class _Call(NamedTuple):
 
 class TrainingLoop:
     def __init__(
-        self, sources: Sources, training: Sequence[list[RawFrame]] = (), inference: Sequence[list[RawFrame]] = ()
+        self,
+        sources: Sources,
+        training: Sequence[list[RawFrame]] = (),
+        inference: Sequence[list[RawFrame]] = (),
+        losses: Sequence[tuple[list[RawFrame], list[RawFrame]]] = (),
     ) -> None:
+        """Each of `losses` is a call of the model that returned none, and the backward that followed it."""
         self._sources = sources
+        self._losses = [[_outermost_first(sources.frames(each)) for each in ends] for ends in losses]
         # A job that only infers has that for its step.
         self._raw = (training, inference) if training else (inference, ())
 
@@ -100,6 +106,11 @@ class TrainingLoop:
             if called and at and (bare(frames[at - 1].function) in (*called, *_OPERATORS) or "next" in called):
                 return not any(each[:2] in self._training_lines for each in frames[:at])
         return False
+
+    def computes_loss(self, frames: Sequence[Frame]) -> bool:
+        """Whether the stack lies between those two, in the order of the source."""
+        at = _outermost_first(frames)
+        return any(_lies_between(call, at, backward) for call, backward in self._losses)
 
     def only_infers(self, frames: Sequence[Frame]) -> bool:
         return any(frame[:2] in self._inference for frame in frames)
@@ -214,3 +225,18 @@ def _passed(call: _Call, inner: ast.AST | None, wanted: set[str]) -> Iterable[as
         return []
     named = [each for each in calls if syntax.callee(each) == inner.name] or calls
     return [argument for each in named for argument in syntax.passed_as(each, inner, wanted)]
+
+
+def _outermost_first(frames: Sequence[Frame]) -> list[Line]:
+    return [each[:2] for each in reversed(frames) if "/torch/" not in each.file]
+
+
+def _lies_between(first: list[Line], at: list[Line], last: list[Line]) -> bool:
+    for depth, (began, own, ended) in enumerate(zip(first, at, last, strict=False)):
+        if began != ended or depth == min(len(first), len(last)) - 1:
+            parted = next(((a, b) for a, b in zip(first[depth:], at[depth:], strict=False) if a != b), (began, began))
+            is_before = parted[0][0] == parted[1][0] and parted[1] < parted[0]
+            return began[0] == own[0] == ended[0] and began <= own <= ended and not is_before
+        if own != began:
+            break
+    return False

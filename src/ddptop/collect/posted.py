@@ -42,6 +42,7 @@ class Claims:
     began: Began | None = None
     training_sites: list[list[RawFrame]] = field(default_factory=list)
     inference_sites: list[list[RawFrame]] = field(default_factory=list)
+    losses: list[tuple[list[RawFrame], list[RawFrame]]] = field(default_factory=list)
 
 
 @dataclass

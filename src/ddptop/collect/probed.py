@@ -327,8 +327,8 @@ class ProbedRank(RankProcess):
         old, self.claims = self.claims, convert(posted, Claims)
         if self.claims.script != old.script:
             self.sources = Sources(self.pid, self.claims.script)
-        sites = (self.claims.training_sites, self.claims.inference_sites)
-        if sites != (old.training_sites, old.inference_sites):
+        sites = (self.claims.training_sites, self.claims.inference_sites, self.claims.losses)
+        if sites != (old.training_sites, old.inference_sites, old.losses):
             self.loop = TrainingLoop(self.sources, *sites)
         facts = convert({**posted, "rank": self.facts.rank, "pid": self.pid}, RankFacts)
         facts.problems = [printable(problem) for problem in facts.problems]

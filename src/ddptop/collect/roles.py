@@ -83,7 +83,7 @@ class Roles:
             return roles.ROLLOUT if feeds or not self._loop.only_infers(frames) else roles.EVALUATION
         if self._loop.only_infers(frames):
             return roles.ROLLOUT if feeds else roles.EVALUATION
-        return roles.INPUT if feeds else roles.CODE
+        return roles.INPUT if feeds else "" if self._loop.computes_loss(frames) else roles.CODE
 
     def behind(self, others: Iterable[list[RawFrame]]) -> Samples:
         """Of other threads' stacks, those at work on input, each with the role that it gives the wait."""

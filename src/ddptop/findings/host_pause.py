@@ -21,6 +21,7 @@ _KINDS = (
     ("compile", "compile", causes.COMPILE, codes.COMPILE),
 )
 _WORTH_NAMING_US = 1_000_000
+_MOST = 0.8  # of a pause's samples, for it to be at one line
 
 
 def check(snapshot: Snapshot) -> Iterator[Finding]:
@@ -88,6 +89,8 @@ def _finding(
     times, paused_us = calls or (max(1, tally.events[cause]), lost_us)
     saving = name == "code" and _is_saving(rank, past, where)
     what, fix = _explain(role or name, where)
+    if name == "code" and not long and where in sampled and sampled[where] < _MOST * sum(sampled.values()):
+        what = what.replace(words.at(where), words.at(where, ", most of all at "))
     if saving:
         what, fix = f"to save a checkpoint{words.at(where)}", _saving_fix(snapshot, rank, culprits)
     if where in sampled:

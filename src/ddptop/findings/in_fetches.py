@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import os
-
 from ..model.inside import sampled
 from ..model.snapshot import Loader, Rank, Snapshot
 from ..wire import branches
 
 _ENOUGH_SAMPLES = 50
-_LEADS = 0.3
+_LEADING_STAGE, _LEADS = 0.2, 0.3
 _LISTED = 5
 _DOING = {branches.READ: "Reading", branches.DECODE: "Decoding", branches.COLLATE: "Collating"}
 
@@ -17,7 +15,7 @@ _DOING = {branches.READ: "Reading", branches.DECODE: "Decoding", branches.COLLAT
 def slowest_stage(snapshot: Snapshot, rank: Rank, loader: Loader) -> str:
     tree = sampled.stages(snapshot, rank, loader)
     top = tree.top(2) if tree and tree.samples >= _ENOUGH_SAMPLES else []
-    if len(top) < 2 or top[0].share < _LEADS or top[1].share < 0.01:
+    if len(top) < 2 or top[0].share < _LEADING_STAGE or top[1].share < 0.01:
         return ""
     return f" {_DOING.get(top[0].name, top[0].name)} takes {top[0].share:.0%} of a fetch."
 
@@ -37,4 +35,4 @@ def slowest_file(rank: Rank, loader: Loader) -> str:
     top = [row for row in tree.top(2) if len(row.key) == 2] if tree else []
     if not tree or not top or top[0].share < _LEADS or top[0].share * tree.samples < 2:
         return ""
-    return f" {os.path.basename(top[0].name)} was open for {top[0].share:.0%} of the wait."
+    return f" {'/'.join(top[0].name.split('/')[-2:])} was open for {top[0].share:.0%} of the wait."

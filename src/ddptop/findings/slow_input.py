@@ -296,8 +296,9 @@ def _explain(starved: _Starved, cause: str | None, workers: list[int], where: Fr
     if cause == "no-workers":
         crowded = free is not None and free < _FREE_CORE
         helps = " if loading mostly waits. No core is free, so if it computes, preprocess once" if crowded else cores
+        loads = "one thread loads all the" if facts.relayed else "the rank loads its own"
         return (
-            f"With {settings.workers_name(facts)}=0 the rank loads its own data"
+            f"With {settings.workers_name(facts)}=0 {loads} data"
             f"{f', which holds it up for {takes}' if tally.batches else ''}{mostly}.",
             f"Set {settings.workers(facts, enough)}, which would keep up{helps}."
             if tally.batches

@@ -22,10 +22,10 @@ from .ddp import Marker
 from .guard import Guard, guarded, wrap
 from .imports import after_import
 from .layers import schedule
-from .loop import begin_run, count_backward, loop, take_batch
+from .loop import begin_run, count_backward, loop, note_loss, take_batch
 from .modules import INNER, wrap_modules
 from .rank import rank
-from .responder import calling_line
+from .responder import calling_line, frames_of, outside_torch
 from .switches import Anomaly
 from .timer import SWITCHING, Site
 
@@ -35,6 +35,7 @@ Token = tuple[int, int]  # the phase to go back to, and the model's id
 _FIRST_COUNT, _COUNT_EVERY = 4, 256
 _SYNC_CHECK_EVERY = 16
 _GC_LINES_KEPT = 64
+_CALLS_NOTED = 32
 _BEFORE_FORWARD = frozenset({HOST, OPTIMIZER})
 # Younger collections take microseconds. Python 3.14 has two generations where others have three.
 _OLD_GENERATION = 1 if sys.version_info >= (3, 14) else 2
@@ -155,6 +156,7 @@ def _enter_forward(model: int, module: Any, args: Args, kwargs: object) -> Token
         loop.batches_before = rank.batches
     else:
         loop.forwards += 1
+        loop.called_from = outside_torch(frames_of(sys._getframe())) if _state.forwards <= _CALLS_NOTED else None
     if (rank.steps or rank.batches) >= schedule.due:
         layers.turn()
     if schedule.step is not None:
@@ -227,6 +229,8 @@ def _enter_backward(args: Args, kwargs: dict[str, Any]) -> tuple[int, Marker | N
         Anomaly.backwards += Anomaly.on
     if not _state.has_loss:
         rank.phase = FORWARD  # what led up to this was the loss, though no module computed it
+        if loop.called_from:
+            note_loss()
     rank.resume(BACKWARD)
     if schedule.step is not None:
         layers.enter_backward(args[0])

@@ -55,7 +55,11 @@ def turn() -> None:
 
 
 def _begin_or_end(ended: TimedStep | None, number: int) -> None:
-    if ended is not None:
+    if ended is not None and ended.met_older_graph and not ended.repeated:
+        ended.repeat()
+        schedule.step, schedule.due = ended, number + 1
+        heard.update(_INNER)
+    elif ended is not None:
         ended.end(_post)
         cost_ns = ended.notes * (_HOST_NOTE_NS if rank.clock is None else _DEVICE_NOTE_NS)
         schedule.spent_ns += cost_ns

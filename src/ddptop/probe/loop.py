@@ -9,11 +9,13 @@ from ..wire.codes import BACKWARD
 from . import errors
 from .rank import rank
 from .responder import frames_of, outside_torch, stack_of
+from .timer import Site
 
 _SITES_KEPT = 6
 _SITE_DEPTH = 12
 _FIRST_LOOKS = 8
 _GAPS_KEPT = 64
+_LOSSES_KEPT = 3
 _STEPS_TOLD = 4
 
 
@@ -29,6 +31,7 @@ class _Loop:
         self.gaps: dict[tuple[int, int], list[int]] = {}  # by batches and forwards: how often, and the latest step
         self.volume = (0, 0)  # the samples and tokens of the latest batch, until it has been trained on
         self.saved_ns = 0  # since the last call of the model; a final save is never counted
+        self.called_from: list[Site] | None = None  # the latest call of the model, in the first few steps
         self.unused: tuple[int, dict[str, Any]] = (-1, {})  # at which backward
 
 
@@ -53,6 +56,13 @@ def begin_run(inferring: bool) -> None:
         stack = frames[:_SITE_DEPTH] + [each for each in frames[_SITE_DEPTH:] if "-packages/" not in each[0]][:4]
         if stack not in sites:
             rank.note(name, [*sites[1 - _SITES_KEPT :], stack])
+
+
+def note_loss() -> None:
+    """What ran between that call and this backward has counted as forward, so no sample of it is host time."""
+    stretch, loop.called_from = [loop.called_from, outside_torch(frames_of(sys._getframe()))], None
+    if stretch not in (known := rank.facts.get("losses", [])) and len(known) < _LOSSES_KEPT:
+        rank.note("losses", [*known, stretch])
 
 
 def take_batch(volume: tuple[int, int]) -> None:

@@ -36,6 +36,8 @@ class TimedStep:
     def __init__(self) -> None:
         self.notes = 0
         self.spoilt = False
+        self.met_older_graph = False  # as when an optimizer steps between a forward and its backward
+        self.repeated = False
         self.rows: list[tuple[int, str, int]] = []  # parent, name and kind
         self._kinds: dict[tuple[str, Site | None], int] = {}  # by type and the line of its forward
         self._kind_of_class: dict[type, int] = {}
@@ -90,9 +92,16 @@ class TimedStep:
             number = private.number_of_node(node)
             if number < made and number > firsts.get(at := bisect_right(numbers, number), (-1,))[0]:
                 firsts[at] = number, node
+        self.met_older_graph |= 0 in firsts and owner < 0
         for at, (_, node) in firsts.items():
             handles.append(node.register_prehook(partial(self._resume, owners[at - 1] | 1 if at else _NOBODY)))
         self._note(owner | 1)
+
+    def repeat(self) -> None:
+        """Time the next step in place of this one, which has shown whose nodes that one begins with."""
+        self.repeated = True
+        self._note(_NOBODY)
+        self.spoilt |= not rank.when_reached(lambda *_: self._own_ns.clear(), None)
 
     def end(self, post: Callable[..., None]) -> None:
         """`post` gets this step once the device is through it."""

@@ -76,6 +76,7 @@ def tree(modules: Modules | None) -> Tree | None:
     for each in found:
         own_us[each.key[:-1]] = own_us.get(each.key[:-1], whole_us) - each.us
     rows: list[tuple[Path | None, Row]] = []
+    several = len({each.model for each in found if each.name}) > 1
     for each, row in zip(found, modules.rows, strict=True):
         times_us = list(map(sum, zip(row.forward_us, row.backward_us, strict=False)))
         longest_us, usual_us = max(times_us, default=0), median_low(times_us or [0])
@@ -84,7 +85,7 @@ def tree(modules: Modules | None) -> Tree | None:
         if odd:
             longest = _numbered(each.name, row.copies[times_us.index(longest_us)])
             note = f"{longest} takes {longest_us / each.us:.0%} of it"
-        name = each.label + f" ×{each.copies}" * (each.copies > 1)
+        name = f"{each.model}." * (several and bool(each.name)) + each.label + f" ×{each.copies}" * (each.copies > 1)
         share, own_share = each.us / whole_us, max(0, own_us[each.key]) / whole_us
         rows.append((each.key[:-1] or None, Row(each.key, name, 0, share, own_share, each.where, note, stands_out=odd)))
     if (rest := own_us[()] / whole_us) > 0:

@@ -37,6 +37,7 @@ def files(rank: Rank, loader: Loader) -> Tree | None:
     found = _branches(rank, branches.FILES, loader.facts.id)
     if not any(each.path for each in found):
         return None
+    found = [each if each.samples > 1 else each._replace(path=each.path[:1]) for each in found]  # once is chance
     title, samples = f"Open while it waited for {_named(rank, loader)}", _count(found)
     basis = f"{samples:,} sample{'s' * (samples > 1)}"
     return Tree("files", title, basis, of_branches(_shares([(1, found)])), loader=loader.facts.id, samples=samples)
