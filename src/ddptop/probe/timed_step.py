@@ -6,6 +6,7 @@ the reverse order of their making, so a hook on the last node that was made betw
 
 from __future__ import annotations
 
+import weakref
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Callable
@@ -42,7 +43,7 @@ class TimedStep:
         self._kinds: dict[tuple[str, Site | None], int] = {}  # by type and the line of its forward
         self._kind_of_class: dict[type, int] = {}
         self._row_of: dict[object, int] = {}
-        self._held: list[Any] = []  # each row's module, so that no id is used again
+        self._modules: list[Callable[[], Any]] = []  # each row's, held weakly: the job may delete its model
         self._owner = _NOBODY
         self._open: list[tuple[int, bool, list[Any]]] = []  # to go back to: the owner, `_compiled`, and hooks to remove
         self._compiled = False
@@ -56,7 +57,7 @@ class TimedStep:
         self._open.append((self._owner, self._compiled, []))
         if self._compiled or (rank.phase != FORWARD and rank.phase != BACKWARD):
             return
-        row = self._row_of.get(id(module))
+        row = self._known(module)
         if module is None:
             self._compiled, row = True, self._compiled_row(context)
         elif row is None and self._owner < 0:
@@ -106,7 +107,7 @@ class TimedStep:
     def end(self, post: Callable[..., None]) -> None:
         """`post` gets this step once the device is through it."""
         self._note(_NOBODY)
-        self._held, self._row_of, spoilt, self.spoilt = [], {}, self.spoilt, True
+        self._modules, self._row_of, spoilt, self.spoilt = [], {}, self.spoilt, True
         if not spoilt:
             rank.when_reached(post, self)
 
@@ -144,9 +145,14 @@ class TimedStep:
             self._own_ns[before] += computed_ns - since_ns
         self._reached = owner, max(since_ns, computed_ns)
 
+    def _known(self, module: Any) -> int | None:
+        row = self._row_of.get(id(module))
+        return row if row is not None and self._modules[row]() is module else None
+
     def _compiled_row(self, context: int) -> int | None:
         parent = self._owner // 2
-        if parent >= 0 and self._held[parent] is not None and private.compiled_module(self._held[parent]) is not None:
+        above = self._modules[parent]() if parent >= 0 else None
+        if above is not None and private.compiled_module(above) is not None:
             return None
         if (parent, context) not in self._row_of:
             self._row_of[parent, context] = len(self.rows)
@@ -157,7 +163,7 @@ class TimedStep:
 
     def _learn(self, module: Any, parent: int, name: str) -> int | None:
         """It, and all below it, in the order and under the names of `named_modules`."""
-        if id(module) in self._row_of or len(self.rows) >= MAX_MODULES:
+        if self._known(module) is not None or len(self.rows) >= MAX_MODULES:
             return None
         row = self._row_of[id(module)] = len(self.rows)
         if (compiled := private.compiled_module(module)) is not None:
@@ -172,7 +178,7 @@ class TimedStep:
 
     def _add(self, module: Any, parent: int, name: str, kind: int) -> None:
         self.rows.append((parent, name[:_LONGEST_NAME], kind))
-        self._held.append(module)
+        self._modules.append((lambda: None) if module is None else weakref.ref(module))
 
     def _kind(self, name: str, where: Site | None) -> int:
         return self._kinds.setdefault((name[:_LONGEST_NAME], where), len(self._kinds))

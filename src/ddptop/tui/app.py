@@ -138,7 +138,7 @@ class Viewer(App[None]):
         if not self.is_running or self._closing_down.is_set():
             return
         view, width, pane = self.view, self.size.width, self._pane
-        self.query_one("#tabs", Lines).show([chrome.tabs(view, VIEWS, pane.id, self._choices)])
+        self.query_one("#tabs", Lines).show([chrome.tabs(view, VIEWS, pane.id, self._choices, width)])
         foot = wrapped(self._message, width, style="bold", most=4) if self._message else [chrome.keys(view, width)]
         keys = self.query_one("#keys", Lines)
         if keys.size.height != len(foot):

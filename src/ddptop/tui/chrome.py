@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Collection
 
 from rich.text import Text
 
@@ -26,15 +26,20 @@ def status_line(view: View, width: int) -> Text:
     return heading.status_line(view.diagnosis, mode, width)
 
 
-def tabs(view: View | None, names: Iterable[str], current: str | None, choices: Choices) -> Text:
-    line = Text()
-    for name in names:
-        count = len(view.diagnosis.findings) if view and name == "findings" else 0
-        label = name.title() + (f" {count}" if count else "")
-        line.append(f"[{label}]" if name == current else f" {label} ", "bold" if name == current else "dim")
-    if choices.sort != "rank" or choices.inverted:
-        line.append(f"  by {choices.sort}{' ▴' if choices.inverted else ''}", "cyan")
-    return line.append(f"  /{choices.wanted}", "cyan") if choices.wanted else line
+def tabs(view: View | None, names: Collection[str], current: str | None, choices: Choices, width: int) -> Text:
+    """The other views' names are shortened where the sort and the filter need their room."""
+    sort = f"  by {choices.sort}{' ▴' * choices.inverted}" * (choices.sort != "rank" or choices.inverted)
+    chosen = Text(sort + f"  /{choices.wanted}" * bool(choices.wanted), "cyan")
+    count = len(view.diagnosis.findings) if view else 0
+    for letters in (None, 4):
+        line = Text()
+        for name in names:
+            label = name.title()[: None if name == current else letters]
+            label += f" {count}" * (name == "findings" and count > 0)
+            line.append(f"[{label}]" if name == current else f" {label} ", "bold" if name == current else "dim")
+        if line.append_text(chosen).cell_len <= width:
+            break
+    return line
 
 
 def timeline(view: View, width: int) -> Text:
