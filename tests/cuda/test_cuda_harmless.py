@@ -25,7 +25,7 @@ def test_weights_are_identical_and_the_cuda_clock_stays_on(sandbox, command):
     report = sandbox.record(command)
     assert sandbox.read("0.sum") == bare
     assert_probe_held(report)
-    assert {rank["steps"] for rank in report["ranks"]} == {50 + ("graph" in command)}
+    assert {rank["steps"] for rank in report["ranks"]} == {50 + 3 * ("graph" in command)}
 
 
 @several

@@ -43,7 +43,8 @@ def main(scenario):
     graph = torch.cuda.CUDAGraph() if scenario == "graph" else None
     if graph is not None:
         with torch.cuda.stream(torch.cuda.Stream()):
-            step()
+            for _ in range(3):  # so the capture falls in the first step whose modules are to be timed
+                step()
         torch.cuda.synchronize()
         with torch.cuda.graph(graph):
             step()

@@ -99,13 +99,15 @@ def test_a_damaged_ring_is_refused(sandbox):
     assert until(lambda: run.poll() is not None) and run.returncode == 0
 
 
-def test_a_group_with_no_backend_named_keeps_every_hook_on(sandbox):
+def test_a_group_with_no_backend_named_keeps_every_hook_on_and_tracing_hears_nothing(sandbox):
     script = (
         "import torch, torch.distributed as dist\n"
         "dist.init_process_group(store=dist.HashStore(), rank=0, world_size=1)\n"
         "model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))\n"
         "for _ in range(4): model(torch.ones(1)).sum().backward()\n"
+        "torch.jit.trace(torch.nn.Linear(2, 2), torch.ones(2, 2))\n"
     )
     report = sandbox.record(python("-c", script))
+    assert "TracerWarning" not in sandbox.last.stderr
     assert not [notice for notice in report["notices"] if notice.startswith("Probe")]
     assert report["ranks"][0]["seconds"]["comm"] > 0

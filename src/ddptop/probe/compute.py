@@ -144,12 +144,12 @@ def _enter_forward(model: int, module: Any, args: Args, kwargs: object) -> Token
         rank.resume(FORWARD)
     if inferring is not loop.inferring:
         begin_run(inferring)
-        if not rank.has_loader and not inferring:
+        if not (rank.has_loader or inferring or private.is_tracing()):
             with private.unobserved():
                 rank.items += elements((args, kwargs), depth=4)
                 loop.volume = volume((args, kwargs))
     if inferring:
-        if not (rank.has_loader or rank.backwards) and model == _state.first_model:
+        if not (rank.has_loader or rank.backwards or private.is_tracing()) and model == _state.first_model:
             with private.unobserved():
                 take_batch(volume((args, kwargs)))
         rank.inferences += 1

@@ -141,6 +141,8 @@ def storage_id(tensor: Any) -> int:
 is_dynamo_compiling: Callable[[], bool] = getattr(torch.compiler, "is_dynamo_compiling", lambda: False)
 # As torch.cuda.is_initialized(), but true in a forked child too, and with no call of Python code.
 cuda_is_up: Callable[[], bool] = partial(vars(torch.cuda).get, "_initialized", True)
+# Under torch.jit.trace, a look at a tensor's shape would go into the job's graph.
+is_tracing: Callable[[], bool] = torch._C._is_tracing
 # Within it, the job's own TorchFunctionMode does not hear of what the probe asks a tensor.
 unobserved: Callable[[], Any] = torch._C.DisableTorchFunction
 is_observed: Callable[[], bool] = torch._C._is_torch_function_mode_enabled
