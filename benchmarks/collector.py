@@ -21,6 +21,7 @@ from terminal import Terminal
 HERE = Path(__file__).parent
 SETTLE_S = 10
 MEASURED_S = 40
+SETTLED_S, SURVEY_S = 135, 120  # from when, and how often, a healthy job gets its rare burst of samples
 TRIES = 7
 
 
@@ -44,7 +45,7 @@ def first_frame_s(pid: int) -> float:
 
 
 @contextmanager
-def beside(script: str, argument: str = "") -> Iterator[Cost]:
+def beside(script: str, argument: str = "", settle_s: int = SETTLE_S, for_s: int = MEASURED_S) -> Iterator[Cost]:
     with tempfile.TemporaryDirectory() as folder:
         recording, command = Path(folder, "recording"), [sys.executable, str(HERE / script), argument or folder]
         with RunningJob("collector-benchmark", command, recording) as job:
@@ -52,14 +53,12 @@ def beside(script: str, argument: str = "") -> Iterator[Cost]:
                 if not job.running:
                     raise job.error("the job did not start")
                 time.sleep(0.5)
-            time.sleep(SETTLE_S)
+            time.sleep(settle_s)
             launcher = psutil.Process(job.pid)
             collector = next(each for each in launcher.children() if "collect" in each.cmdline())
             before = [cpu_s(collector), cpu_s(launcher)]
-            time.sleep(MEASURED_S)
-            own, its = (
-                100 * (cpu_s(each) - s) / MEASURED_S for each, s in zip((collector, launcher), before, strict=True)
-            )
+            time.sleep(for_s)
+            own, its = (100 * (cpu_s(each) - s) / for_s for each, s in zip((collector, launcher), before, strict=True))
             report = read_report(recording)
             ranks, seconds = report["ranks"], report["ranks"][0]["seconds"]["total"]
             members = {each["rank"] for each in ranks}
@@ -73,7 +72,10 @@ def beside(script: str, argument: str = "") -> Iterator[Cost]:
 
 
 def workers() -> list[bool]:
+    """At first it measures each worker's memory twice, and samples more often."""
     with beside("collector_job.py") as cost:
+        print(f"Collector, in the first minute: {cost.core_pct:.1f}% of a core")
+    with beside("collector_job.py", settle_s=SETTLED_S, for_s=SURVEY_S) as cost:
         return [
             verdict("Collector's time", cost.core_pct, 2, "% of a core"),
             verdict("Collector's peak memory", cost.memory_mb, 80, "MB"),

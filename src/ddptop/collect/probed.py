@@ -46,6 +46,7 @@ _AT_ONCE_US = 500
 _LONG_IN_A_CALL_US = 300_000
 _INTO_A_STALL_NS = 200_000_000
 _FILES_A_TICK = 1000  # counting more takes long, and so is done less often
+_STEADY_FILES_REST = 4  # ticks, after a count that has not changed
 _TOTALS = slice(-1 - codes.PHASES, -1)  # of a record or a slot
 
 
@@ -60,7 +61,7 @@ class ProbedRank(RankProcess):
         self._timed_steps, self._region_reader = RecentSteps(), RegionReader()
         self._modules: Modules | None = None  # until the next tick has told of them
         self._regions: RegionTimes | None = None
-        self._files_due = 0
+        self._files_due = self._files_open = 0
         self._gone_ns = 0
         self._exit_code: int | None = None
         self._loaders: dict[int, Loader] = {}
@@ -210,7 +211,8 @@ class ProbedRank(RankProcess):
         self._files_due -= 1
         if self._files_due > 0 or (own := procfs.open_files(self.pid)) is None:
             return None
-        self._files_due = own.number // _FILES_A_TICK
+        self._files_due = own.number // _FILES_A_TICK + _STEADY_FILES_REST * (own.number == self._files_open)
+        self._files_open = own.number
         workers = [
             (number, each.meter.files) for loader in self.loaders.values() for number, each in loader.workers.items()
         ]
