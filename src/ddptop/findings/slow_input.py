@@ -424,7 +424,7 @@ def _evidence(starved: _Starved, cause: str | None, culprits: list[int]) -> dict
         evidence["objects_per_batch"] = loader.facts.leaves
     if cause == "io-bound":
         evidence["mount"] = loader.state.mount
-        evidence["read_mb_s"] = round(tally.read_kb_s / tally.readings / 1000, 2) if tally.readings else None
+        evidence["read_mb_s"] = round(tally.read_kb_s / tally.readings / 1000, 4) if tally.readings else None
     if cause in ("slow-samples", "io-bound", "no-workers"):
         evidence.update(in_fetches.open_files(rank, loader))
     if cause == "slow-samples":

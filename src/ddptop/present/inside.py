@@ -127,7 +127,12 @@ def _fitted(row: Row, tree: Tree, room: int) -> str:
 def details_json(diagnosis: Diagnosis) -> list[Json]:
     """The trees of the rank that the worst finding is about, or else of the first that has any."""
     snapshot = diagnosis.snapshot
-    blamed = (about[0] for each in diagnosis.findings if (about := top_rows.subject(snapshot, each)))
+    blamed = [
+        about[0] if (about := top_rows.subject(snapshot, each)) else snapshot.ranks[number]
+        for each in diagnosis.findings
+        for number in each.ranks[:1]
+        if number in snapshot.ranks
+    ]
     known = sorted(snapshot.ranks.values(), key=lambda each: (not each.sampled, not each.modules))
     return [
         {

@@ -86,8 +86,9 @@ def tree(modules: Modules | None) -> Tree | None:
             longest = _numbered(each.name, row.copies[times_us.index(longest_us)])
             note = f"{longest} takes {longest_us / each.us:.0%} of it"
         name = f"{each.model}." * (several and bool(each.name)) + each.label + f" ×{each.copies}" * (each.copies > 1)
+        where = None if each.where and "/torch/nn/" in each.where.file else each.where
         share, own_share = each.us / whole_us, max(0, own_us[each.key]) / whole_us
-        rows.append((each.key[:-1] or None, Row(each.key, name, 0, share, own_share, each.where, note, stands_out=odd)))
+        rows.append((each.key[:-1] or None, Row(each.key, name, 0, share, own_share, where, note, stands_out=odd)))
     if (rest := own_us[()] / whole_us) > 0:
         rows.append((None, Row(("",), "outside modules", 0, rest, rest, None, "the optimizer, and a loss")))
     basis = f"{modules.steps} timed step{'s' * (modules.steps > 1)}"

@@ -12,6 +12,7 @@ from . import modules, regions, sampled
 from .tree import Path, Tree
 
 _PEERS = 16
+_WORTH_A_TREE = 0.02  # of the rank's time
 
 
 def trees(snapshot: Snapshot, rank: Rank) -> list[Tree]:
@@ -23,8 +24,9 @@ def _trees(snapshot: Snapshot, rank: Rank) -> Iterator[Tree | None]:
     for loader in rank.loaders:
         yield sampled.stages(snapshot, rank, loader)
         yield sampled.files(rank, loader)
-    yield sampled.own_input(snapshot, rank)
-    yield sampled.functions(snapshot, rank)
+    least_us = _WORTH_A_TREE * snapshot.whole.parts[rank.number].total / max(1, rank.steps)
+    on_host = (sampled.own_input(snapshot, rank), sampled.functions(snapshot, rank))
+    yield from (each for each in on_host if each and (each.whole_us or 0) >= least_us)
     yield regions.tree(rank)
 
 
