@@ -1,7 +1,12 @@
-"""top for PyTorch training. The Python interface is `start` and `__version__`; all else is internal."""
+"""top for PyTorch training. The Python interface is what `__all__` names; all else is internal."""
+
+from os import PathLike
+from typing import Any
+
+from .wire.errors import UserError
 
 __version__ = "0.1.0"
-__all__ = ["__version__", "start"]
+__all__ = ["UserError", "__version__", "report", "start"]
 
 
 def start(job: str | None = None, out: str | None = None) -> str | None:
@@ -13,3 +18,13 @@ def start(job: str | None = None, out: str | None = None) -> str | None:
     from .launch.inside import start_inside
 
     return start_inside(job, out)
+
+
+def report(job_or_path: str | int | PathLike[str] | None = None) -> dict[str, Any]:
+    """What `ddptop report --json` prints for a running job, a recording, traces or dumps.
+
+    With one job running it may be left out. Where the command would exit with 2, this raises `UserError` or `OSError`.
+    """
+    from .cli.report import as_dict
+
+    return as_dict(job_or_path)

@@ -6,32 +6,52 @@ import argparse
 import sys
 
 from ..findings.diagnose import diagnose
+from ..model.training_steps import WARM_STEPS, TrainingSteps
 from ..playback.cursor import Cursor
 from ..present import diff
 from ..present.report import dumps
 from ..wire.errors import UserError
 from .targets import open_archive
 
+# Of a long run's steps, each block gives this many seconds, and more if they hold too few.
+_SAMPLE_US = 15_000_000
+_SAMPLE_STEPS = 20
+
 
 def run(options: argparse.Namespace) -> int:
-    result = diff.compare(_read(options.before), _read(options.after))
+    result = diff.compare(_read(options.before), _read(options.after), options.fail_if_slower)
     print(dumps(result) if options.json else diff.as_text(result))
-    return 0
+    if result["gate"] and result["gate"]["failed"] is None:
+        raise UserError("--fail-if-slower cannot judge, as a run has too few steps. Record 20 or more in each.")
+    return int(bool(result["gate"] and result["gate"]["failed"]))
 
 
 def _read(path: str) -> diff.Run:
     cursor = Cursor(open_archive([path]))
-    cursor.seek_step(diff.WARM_STEPS)
+    cursor.seek_step(WARM_STEPS)
     first_us, moments = cursor.at_us, []
     cursor.seek_end()
     final = diagnose(cursor.snapshot())
-    if not final.snapshot.whole.wall_us:
+    last = final.snapshot
+    if not last.whole.wall_us:
         raise UserError(f"{path} holds no training time, so there is nothing to compare. `ddptop report` says why.")
-    for block in range(diff.BLOCKS + 1):
-        cursor.seek(first_us + (final.snapshot.at_us - first_us) * block // diff.BLOCKS)
+    steps = TrainingSteps(by_batches=all(rank.batches is not None for rank in last.ranks.values()))
+    edges_us = [first_us + (last.at_us - first_us) * block // diff.BLOCKS for block in range(diff.BLOCKS + 1)]
+    for block, edge_us in enumerate(edges_us):
+        if not block or cursor.at_us < edge_us:
+            cursor.seek(edge_us)
         moment = cursor.model.snapshot()
         # Once the steps are done, the time that follows is tear-down.
-        moments.append(moment if moment.steps < final.snapshot.steps else final.snapshot)
+        moments.append(moment if moment.steps < last.steps else last)
+        if block < diff.BLOCKS and first_us >= cursor.archive.whole_from_us():  # thinned time has no steps
+            _sample(cursor, steps, edges_us[block + 1])
     for notice in cursor.archive.notices:
         print(f"ddptop: {notice}", file=sys.stderr)
-    return diff.Run(final, moments)
+    return diff.Run(final, moments, steps.lengths_us())
+
+
+def _sample(cursor: Cursor, steps: TrainingSteps, limit_us: int) -> None:
+    steps.listen_to(cursor.model)
+    until_us, enough = cursor.at_us + _SAMPLE_US, len(steps) + _SAMPLE_STEPS
+    while cursor.at_us < limit_us and (cursor.at_us < until_us or len(steps) < enough) and cursor.step():
+        pass

@@ -3,58 +3,68 @@
 from __future__ import annotations
 
 import argparse
-import contextlib
 import os
 import sys
-from collections.abc import Iterator
 from pathlib import Path
-from typing import TextIO
 
+from ..export.files import opened
 from ..export.perfetto import write_perfetto
+from ..export.prometheus import Metrics
 from ..export.steps_csv import write_csv
+from ..findings.diagnose import diagnose
 from ..model.unroll import unroll
 from ..playback.cursor import Cursor
-from ..wire.debug import ignoring
 from ..wire.errors import UserError
+from .publisher import require_tensorboard
 from .targets import open_archive
+
+_POINTS = 300
 
 
 def run(options: argparse.Namespace) -> int:
     source, target = (Path(os.path.realpath(each)) for each in (options.path, options.output))
     if target.exists() and (target == source or source in target.parents):
         raise UserError(f"{options.output} is part of what is being exported. Choose another file with -o.")
-    archive = open_archive([options.path], options.attempt)
-    cursor = Cursor(archive)
+    cursor = Cursor(open_archive([options.path], options.attempt))
     cursor.seek_end()
-    final = cursor.snapshot()
-    cursor.rewind()
-    write = write_csv if options.format == "csv" else write_perfetto
     try:
-        with _opened(options.output) as out:
-            write(out, final, unroll(cursor.model, cursor.rest()))
+        _WRITERS[options.format](cursor, options)
     except BrokenPipeError:
         raise
     except OSError as error:
         raise UserError(f"cannot write {options.output}: {error.strerror}. Choose another file with -o.") from error
-    for notice in archive.notices:
+    for notice in cursor.archive.notices:
         print(f"ddptop: {notice}", file=sys.stderr)
     return 0
 
 
-@contextlib.contextmanager
-def _opened(name: str) -> Iterator[TextIO]:
-    """A file that is there already is replaced only by a whole new one."""
-    if name == "-":
-        yield sys.stdout
-        return
-    in_place = os.path.exists(name) and (os.path.islink(name) or not os.path.isfile(name))
-    draft = name if in_place else f"{name}.{os.getpid()}.new"
-    try:
-        with open(draft, "w", encoding="utf-8", newline="") as file:
-            yield file
-        if not in_place:
-            os.replace(draft, name)
-    finally:
-        if not in_place:
-            with ignoring(OSError):
-                os.unlink(draft)
+def _spans(cursor: Cursor, options: argparse.Namespace) -> None:
+    final = cursor.snapshot()
+    cursor.rewind()
+    write = write_csv if options.format == "csv" else write_perfetto
+    with opened(options.output) as out:
+        write(out, final, unroll(cursor.model, cursor.rest()))
+
+
+def _prometheus(cursor: Cursor, options: argparse.Namespace) -> None:
+    with opened(options.output) as out:
+        out.write(Metrics().text(diagnose(cursor.snapshot()), cursor.at_us))
+
+
+def _tensorboard(cursor: Cursor, options: argparse.Namespace) -> None:
+    if options.output == "-":
+        raise UserError("TensorBoard reads a folder, and not standard output. Name one with -o.")
+    require_tensorboard()
+    from ..export.tensorboard import Events, event_file
+
+    final, events = cursor.snapshot(), Events()
+    path = event_file(options.output, final)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with opened(str(path)) as out:
+        for at_us in range(final.first_us, final.at_us, max(1_000_000, (final.at_us - final.first_us) // _POINTS)):
+            cursor.seek(at_us)
+            events.write(out.buffer, diagnose(cursor.model.snapshot()))
+        events.write(out.buffer, diagnose(final))
+
+
+_WRITERS = {"csv": _spans, "perfetto": _spans, "prometheus": _prometheus, "tensorboard": _tensorboard}

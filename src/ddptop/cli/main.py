@@ -147,11 +147,16 @@ def _parser() -> argparse.ArgumentParser:
     diff.add_argument("before", metavar="BEFORE")
     diff.add_argument("after", metavar="AFTER")
     _add_json(diff)
+    diff.add_argument(
+        "--fail-if-slower", type=_share, metavar="PERCENT", help="exit 1 if AFTER is slower by more than this, as in 10"
+    )
 
-    export = command("export", "write a recording as a Perfetto timeline, or as CSV with a row per rank and step")
+    export = command("export", "write a recording for Perfetto, a spreadsheet, Prometheus or TensorBoard")
     export.add_argument("path", metavar="PATH")
-    export.add_argument("--format", required=True, choices=("perfetto", "csv"))
-    export.add_argument("-o", "--output", required=True, metavar="FILE", help="a file, or - for standard output")
+    export.add_argument("--format", required=True, choices=("perfetto", "csv", "prometheus", "tensorboard"))
+    export.add_argument(
+        "-o", "--output", required=True, metavar="FILE", help="a file, - for standard output, or TensorBoard's folder"
+    )
     _add_attempt(export)
 
     doctor = command("doctor", "say what works on this host, and how to mend the rest")
@@ -208,6 +213,8 @@ def _add_launch_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--end-hung-after", type=_duration, metavar="TIME", help="end a job that has hung this long, with exit code 75"
     )
+    parser.add_argument("--metrics-file", metavar="PATH", help="keep Prometheus metrics in this .prom file")
+    parser.add_argument("--tensorboard", metavar="DIR", help="write TensorBoard events to DIR/ddptop")
 
 
 def _command(text: str) -> list[str]:
@@ -236,6 +243,10 @@ def _size(text: str) -> int:
 
 def _duration(text: str) -> float:
     return _quantity(text, {"": 1, "s": 1, "m": 60, "h": 3600}, 1, "a time of 1s or more, such as 90s or 10m")
+
+
+def _share(text: str) -> float:
+    return _quantity(text.removesuffix("%"), {"": 1}, 0, "a percentage, such as 20 or 20%") / 100
 
 
 def _ranks(text: str) -> list[int]:

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from ..collect.jobs import Job
 from ..findings.diagnose import Diagnosis
-from ..findings.finding import Finding
+from ..findings.finding import LOCAL_CODES, Finding
 from ..present import report
 from ..present.summary import one_line
 from ..wire.debug import ignoring
@@ -23,7 +23,6 @@ from .terminal import say
 _LIMIT_S = 60
 _AT_EXIT_S = 3
 _CLAIMS = "notified"
-_LOCAL = ("crash", "hang")  # of which a node may know better than rank 0's does
 
 
 class Notifier:
@@ -33,11 +32,11 @@ class Notifier:
 
     def tell(self, diagnosis: Diagnosis, finding: Finding) -> None:
         snapshot = diagnosis.snapshot
-        if 0 not in snapshot.ranks and not (finding.code in _LOCAL and finding.ranks):
+        if 0 not in snapshot.ranks and not (finding.code in LOCAL_CODES and finding.ranks):
             return
         text = f"ddptop: job {snapshot.job.id}: {one_line(finding)}"
         message = {"job": report.job(diagnosis), "finding": report.finding(finding), "text": text}
-        claim = f"{finding.code}-{snapshot.attempt}" if finding.code in _LOCAL and snapshot.ranks else None
+        claim = f"{finding.code}-{snapshot.attempt}" if finding.code in LOCAL_CODES and snapshot.ranks else None
         # Nodes count steps alike, but for the one that a rank is stuck in.
         claims = [f"{claim}-{snapshot.steps + near}" for near in (0, 1)] if claim else []
         thread = threading.Thread(target=self._run, args=(json.dumps(message), claims), daemon=True)

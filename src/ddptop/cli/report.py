@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import argparse
+import json
+import os
 
-from ..present.report import dumps, report
+from ..present.report import Json, dumps, report
 from ..present.summary import summary
 from .targets import verdict
 
@@ -13,3 +15,10 @@ def run(options: argparse.Namespace) -> int:
     diagnosis, notices = verdict(options.targets, options.attempt, options.hosts, options.via)
     print(dumps(report(diagnosis, notices)) if options.json else summary(diagnosis, notices))
     return int(bool(options.fail_on) and any(each.reaches(options.fail_on) for each in diagnosis.findings))
+
+
+def as_dict(target: str | int | os.PathLike[str] | None) -> Json:
+    """By way of JSON, so that it holds plain lists and numbers, and equals what is printed."""
+    targets = [] if target is None else [str(target) if isinstance(target, int) else os.fsdecode(target)]
+    found: Json = json.loads(dumps(report(*verdict(targets))))
+    return found

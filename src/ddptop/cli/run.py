@@ -20,10 +20,12 @@ from ..wire.errors import UserError
 from ..wire.runtime import NoRuntimeFolder
 from ..wire.text import printable
 from .failure import describe
+from .publisher import Publisher, publishers, require_tensorboard
 from .terminal import is_interactive, say
 
 if TYPE_CHECKING:
     from ..cluster.shared import Shared
+    from ..findings.diagnose import Diagnosis
     from .announcer import Announcer
     from .hang_limit import HangLimit
     from .notifier import Notifier
@@ -38,12 +40,14 @@ def run(options: argparse.Namespace) -> NoReturn:
 
 def launch(command: list[str], options: argparse.Namespace) -> NoReturn:
     with_tui = not options.no_tui and is_interactive()
+    if options.tensorboard:
+        require_tensorboard()
     try:
         started = start(command, options.job, options.out, with_tui, options.max_size, options.profile_every)
     except NoRuntimeFolder as error:  # the node's fault, not the user's, and the job may have queued for days
         say(f"{printable(str(error))} The job runs without ddptop.")
         become(command)
-    watcher = _Watcher(started, options.notify, options.end_hung_after)
+    watcher = _Watcher(started, options)
     thread = threading.Thread(target=_contained, args=(watcher.watch,), daemon=True)
     thread.start()
     if started.log is not None:
@@ -78,7 +82,7 @@ def _contained(function: Callable[[], None]) -> None:
 class _Watcher:
     """Follows the collector, and starts it again if it dies. The job is under way before these imports."""
 
-    def __init__(self, started: Started, notify: list[str] | None, hang_limit_s: float | None) -> None:
+    def __init__(self, started: Started, options: argparse.Namespace) -> None:
         self.quiet = started.log is not None
         self._started = started
         self._collector: subprocess.Popen[bytes] | None = None
@@ -86,7 +90,9 @@ class _Watcher:
         self._terminal: TerminalUse | None = None
         self._status: int | None = None
         self._ready = threading.Event()
-        self._notify, self._hang_limit_s, self._variables = notify, hang_limit_s, dict(os.environ)
+        self._notify, self._hang_limit_s, self._variables = options.notify, options.end_hung_after, dict(os.environ)
+        self._options = options
+        self._publishers: list[Publisher] = []
         self._announcer: Announcer | None = None
         self._notifier: Notifier | None = None
         self._limit: HangLimit | None = None
@@ -116,17 +122,23 @@ class _Watcher:
         self._notifier = notifier = Notifier(self._notify, job, self._variables) if self._notify else None
         self._limit = limit = HangLimit(live, self._hang_limit_s, self._variables) if self._hang_limit_s else None
         self._announcer = announcer = Announcer(self._say, notifier.tell if notifier else None)
+        self._publishers = publishers(self._options, job.node, self._say)
         with ignoring(UserError):
             live.connect(timeout_s=10, may_start=False)
         while not live.ended:
-            if live.poll(0.5) and (not self.quiet or notifier or limit):
+            if live.poll(0.5) and (not self.quiet or notifier or limit or self._publishers):
                 announcer.hear(diagnosis := live.diagnosis())
+                self._publish(diagnosis, live)
                 if limit is not None and self._status is None:
                     limit.hear(diagnosis)
             if self._status is not None and not live.ended:
                 if not live.connected:
                     return
                 live.send(Request("end", exit_code=self._status))
+
+    def _publish(self, diagnosis: Diagnosis, live: Shared) -> None:
+        for publisher in self._publishers:
+            publisher.hear(diagnosis, live.model.state.at_us)  # by this node's clock, which a merged view may not keep
 
     def _say(self, text: str) -> None:
         if not self.quiet:
@@ -188,6 +200,7 @@ class _Watcher:
             if live is not None and live.model.state.at_us:
                 lost = [] if live.ended else ["The collector did not answer at the end, so the last steps are missing."]
                 live.conclude()
+                self._publish(live.diagnosis(), live)
                 if self._announcer is not None:
                     self._announcer.conclude(live.diagnosis())
                 say(closing(live.diagnosis(), lost + live.merge_notices))
@@ -195,7 +208,7 @@ class _Watcher:
             if complaint := job.collector_log():
                 say(f"the collector failed, and part of the job may not be recorded: {complaint}")
         finally:
-            for actor in (self._limit, self._notifier):
+            for actor in (self._limit, self._notifier, *self._publishers):
                 if actor is not None:
                     actor.finish()
             job.await_collector(_EXIT_S)

@@ -117,8 +117,9 @@ def verdict(
         else:
             from .watch import until_telling
 
-            until_telling(live)
-            return live.diagnosis(), live.notices
+            with contextlib.closing(live):
+                until_telling(live)
+                return live.diagnosis(), live.notices
     if not targets:
         raise UserError("--attempt needs a recording. Name its folder.")
     cursor = Cursor(open_archive(targets, attempt))

@@ -9,6 +9,7 @@ from ..wire.samples import Frame
 
 Severity = Literal["info", "warning", "critical"]
 SEVERITIES: tuple[Severity, ...] = ("info", "warning", "critical")
+LOCAL_CODES = ("crash", "hang")  # of which a node may know better than rank 0's does
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 Steps that follow each other are alike, so their spread would understate the noise. Each run is cut into
 a few blocks of time instead, and the blocks' means give Welch's 95% interval for the change.
+Evaluation and other pauses fall unevenly into those blocks, so the plain training steps are compared apart too.
 """
 
 from __future__ import annotations
@@ -18,9 +19,8 @@ from ..model.tally import Parts
 from . import report, units
 
 BLOCKS = 10
-WARM_STEPS = 3
 _MIN_BLOCKS = 3
-_NAMES = ("step", *Parts._fields)
+_STEPS = {"step": "a step", "training_step": "a training step", "without_evaluation": "a step without evaluation"}
 _T_95 = (12.71, 4.30, 3.18, 2.78, 2.57, 2.45, 2.36, 2.31, 2.26, 2.23, 2.20, 2.18, 2.16, 2.14, 2.13, 2.12, 2.11, 2.10)
 
 
@@ -39,8 +39,17 @@ class _Estimate(NamedTuple):
 class Run:
     final: Diagnosis
     moments: Sequence[Snapshot]  # from the end of its warm-up to its end
+    training_us: Sequence[int]  # its steps that hold no pause
 
     def estimate(self, name: str) -> _Estimate | None:
+        """Of the time in a step: one of `_STEPS`, a part, `evaluation` or `pauses`."""
+        if name == "training_step":
+            return _training_step(self.training_us)
+        if name == "pauses":
+            whole, training = self.estimate("without_evaluation"), self.estimate("training_step")
+            return whole and training and whole._replace(mean_us=max(0, whole.mean_us - training.mean_us))
+        if name == "evaluation" and not _mean_us(self.final.snapshot, name):
+            return None  # any that it did was not told from a pause
         blocks = self._blocks(name)
         if len(blocks) >= _MIN_BLOCKS:
             return _estimate(blocks)
@@ -48,9 +57,7 @@ class Run:
         if not snapshot.steps:
             return None
         # Too short for blocks of time: take the whole run, and blocks of its last steps for the noise.
-        times_us = snapshot.step_times_us[2:] if name == "step" else []
-        size = max(2, len(times_us) // BLOCKS)
-        blocks = [_Block(size, sum(times_us[at : at + size])) for at in range(0, len(times_us) - size + 1, size)]
+        blocks = _blocks_of_steps(snapshot.step_times_us[2:] if name == "step" else [])
         variance = _estimate(blocks).variance if len(blocks) >= _MIN_BLOCKS else None
         return _Estimate(_mean_us(snapshot, name) / snapshot.steps, variance, len(blocks))
 
@@ -61,7 +68,25 @@ class Run:
         return [_Block(b - a, edges[b] - edges[a]) for a, b in pairwise(sorted(edges))]
 
 
+def _blocks_of_steps(times_us: Sequence[int]) -> list[_Block]:
+    count = min(BLOCKS, len(times_us) // 2)
+    edges = [len(times_us) * block // max(1, count) for block in range(count + 1)]
+    return [_Block(end - start, sum(times_us[start:end])) for start, end in pairwise(edges)]
+
+
+def _training_step(times_us: Sequence[int]) -> _Estimate | None:
+    """The slowest block counts as the next slowest, so that one stall hides no change. The rest of it is a pause."""
+    blocks = sorted(_blocks_of_steps(times_us), key=lambda block: block.us / block.steps)
+    if len(blocks) < _MIN_BLOCKS:
+        return None
+    return _estimate([*blocks[:-1], blocks[-2]])
+
+
 def _mean_us(snapshot: Snapshot, name: str) -> float:
+    if name == "evaluation":  # ranks that do not evaluate wait for those that do
+        return max((rank.life.evaluation_us for rank in snapshot.ranks.values() if rank.batches is None), default=0)
+    if name == "without_evaluation":
+        return _mean_us(snapshot, "step") - _mean_us(snapshot, "evaluation")
     parts = snapshot.whole.parts.values()
     return sum(each.total if name == "step" else getattr(each, name) for each in parts) / max(1, len(parts))
 
@@ -99,9 +124,26 @@ def _change(before: _Estimate | None, after: _Estimate | None) -> dict[str, Any]
     }
 
 
-def compare(before: Run, after: Run) -> dict[str, Any]:
-    changes = {name: _change(before.estimate(name), after.estimate(name)) for name in _NAMES}
-    step = changes.pop("step")
+def _gate(changes: dict[str, dict[str, Any]], limit: float) -> dict[str, Any]:
+    """How much a job evaluates is its owner's choice, so that fails no run."""
+    names = ["training_step", "without_evaluation"]
+    judged = [name for name in names if changes[name]["beyond_noise"] is not None]
+    over = [name for name in judged if (changes[name]["change"] or 0) > limit]
+    clear = [name for name in over if changes[name]["beyond_noise"]]
+    return {"limit": limit, "failed": bool(clear) if judged else None, "by": next(iter(clear or over), None)}
+
+
+def compare(before: Run, after: Run, limit: float | None = None) -> dict[str, Any]:
+    """`limit` is the share by which `after` may be slower."""
+    changes, parts = (
+        {name: _change(before.estimate(name), after.estimate(name)) for name in names}
+        for names in ((*_STEPS, "evaluation", "pauses"), Parts._fields)
+    )
+    by = next((name for name in _STEPS if changes[name]["beyond_noise"]), None)
+    if by is not None:
+        verdict = "faster" if changes[by]["change_ms"] < 0 else "slower"
+    else:
+        verdict = "unknown" if all(changes[name]["beyond_noise"] is None for name in _STEPS) else "same"
     earlier, later = (
         {each.name: each for each in reversed(run.final.findings) if each.reaches("warning")} for run in (before, after)
     )
@@ -109,11 +151,11 @@ def compare(before: Run, after: Run) -> dict[str, Any]:
         "schema": report.SCHEMA,
         "before": _describe(before),
         "after": _describe(after),
-        "verdict": {None: "unknown", False: "same", True: "faster" if (step["change_ms"] or 0) < 0 else "slower"}[
-            step["beyond_noise"]
-        ],
-        "step": step,
-        "parts": changes,
+        "verdict": verdict,
+        "verdict_by": by,
+        "gate": None if limit is None else _gate(changes, limit),
+        **changes,
+        "parts": parts,
         "findings": {
             "gone": [report.finding(each) for name, each in earlier.items() if name not in later],
             "new": [report.finding(each) for name, each in later.items() if name not in earlier],
@@ -137,15 +179,30 @@ def as_text(diff: dict[str, Any]) -> str:
     return "\n".join(_lines(diff))
 
 
+def _in_words(diff: dict[str, Any], name: str) -> str:
+    change = diff[name]["change"] or 0
+    amount = f"{abs(change):.{0 if abs(change) > 0.2 else 1}%}"
+    return f"{_STEPS[name]} takes {amount} {'less' if change < 0 else 'more'} time"
+
+
+def _row(name: str, row: dict[str, Any]) -> str:
+    styles = {"before_ms": ",.2f", "after_ms": ",.2f", "change_ms": "+,.2f", "noise_ms": ",.2f"}
+    cells = (units.UNKNOWN if row[key] is None else format(row[key], style) for key, style in styles.items())
+    return f"  {name:<12}{''.join(f'{cell:>10}' for cell in cells)}{'  beyond noise' if row['beyond_noise'] else ''}"
+
+
 def _lines(diff: dict[str, Any]) -> Iterator[str]:
-    before, after, step = diff["before"], diff["after"], diff["step"]
-    amount = f"{abs(step['change'] or 0):.0%}"
+    before, after, change = diff["before"], diff["after"], _in_words(diff, diff["verdict_by"] or "step")
     yield {
-        "faster": f"Faster: a step takes {amount} less time, which is beyond the runs' own noise.",
-        "slower": f"Slower: a step takes {amount} more time, which is beyond the runs' own noise.",
+        "faster": f"Faster: {change}, which is beyond the runs' own noise.",
+        "slower": f"Slower: {change}, which is beyond the runs' own noise.",
         "same": "No clear change: the difference in step time is within the runs' own noise.",
         "unknown": "No verdict: a run is too short to show its own noise.",
     }[diff["verdict"]]
+    if (gate := diff["gate"]) and gate["failed"] is not None:
+        outcome = f"The gate of {100 * gate['limit']:g}% {'fails' if gate['failed'] else 'passes'}"
+        doubt = "" if gate["failed"] else ", but that is within the noise. Longer runs would tell"
+        yield f"{outcome}: {_in_words(diff, gate['by'])}{doubt}." if gate["by"] else f"{outcome}."
     yield ""
     for label, run in (("Before", before), ("After", after)):
         size = units.number(run["world_size"])
@@ -154,12 +211,10 @@ def _lines(diff: dict[str, Any]) -> Iterator[str]:
         yield "The runs differ in world size or clock, so their steps may not be alike."
     yield ""
     yield f"  {'ms per step':<12}{'BEFORE':>10}{'AFTER':>10}{'CHANGE':>10}{'NOISE':>10}"
-    for name, row in (("step", step), *diff["parts"].items()):
-        styles = {"before_ms": ",.2f", "after_ms": ",.2f", "change_ms": "+,.2f", "noise_ms": ",.2f"}
-        cells = "".join(
-            f"{units.UNKNOWN if row[key] is None else format(row[key], style):>10}" for key, style in styles.items()
-        )
-        yield f"  {name:<12}{cells}{'  beyond noise' if row['beyond_noise'] else ''}"
+    yield from (_row(name, row) for name, row in (("step", diff["step"]), *diff["parts"].items()))
+    yield ""
+    yield "  The same step, with its pauses apart:"
+    yield from (_row(name.removesuffix("_step"), diff[name]) for name in ("training_step", "evaluation", "pauses"))
     yield ""
     for key, label in (("gone", "Gone"), ("new", "New"), ("kept", "Still there")):
         for each in diff["findings"][key]:
