@@ -13,7 +13,7 @@ from pathlib import Path
 from jobs import DDPTOP, RunningJob
 
 JOB = Path(__file__).with_name("gate_job.py")
-FORWARD_S = {"before": 0.08, "equal": 0.08, "slower": 0.1}
+FORWARD_S = {"before": 0.16, "equal": 0.16, "slower": 0.2}
 JOB_TIMEOUT_S = 180
 
 
@@ -27,8 +27,12 @@ def record(folder: Path) -> None:
 def is_right(folder: Path, name: str) -> bool:
     command = [*DDPTOP, "diff", str(folder / "before"), str(folder / name), "--json", "--fail-if-slower", "10"]
     done = subprocess.run(command, stdout=subprocess.PIPE, text=True)
-    step = json.loads(done.stdout)["training_step"]
-    print(f"{folder.name} {name}: {step['change']:+.1%}, noise {step['noise_ms']:.1f} ms, exit {done.returncode}")
+    result = json.loads(done.stdout)
+    changes = (
+        f"{key} {result[key]['change']:+.1%} ± {result[key]['noise_ms'] / result[key]['before_ms']:.1%}"
+        for key in ("step", "training_step")
+    )
+    print(f"{folder.name} {name}: {', '.join(changes)}, exit {done.returncode}")
     return done.returncode == (name == "slower")
 
 

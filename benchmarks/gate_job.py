@@ -1,5 +1,9 @@
-"""Two gloo ranks that evaluate now and then. The argument is the seconds for which each forward pass sleeps."""
+"""Two gloo ranks that evaluate now and then, after which rank 0 pauses as if to save.
 
+The argument is the seconds for which a forward pass sleeps. Each is up to a fifth longer or shorter, at random.
+"""
+
+import random
 import sys
 import tempfile
 import time
@@ -9,14 +13,14 @@ import torch.distributed as dist
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-STEPS, EVALUATE_EVERY, EVALUATION_BATCHES = 70, 20, 15
+STEPS, EVALUATE_EVERY, EVALUATION_BATCHES = 50, 15, 12
 
 
 def train(rank, forward_s, folder):
     dist.init_process_group("gloo", init_method=f"file://{folder}/rendezvous", rank=rank, world_size=2)
     torch.manual_seed(rank)
     layers = nn.Sequential(nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 1))
-    layers[0].register_forward_pre_hook(lambda module, inputs: time.sleep(forward_s))
+    layers[0].register_forward_pre_hook(lambda module, inputs: time.sleep(forward_s * random.uniform(0.8, 1.2)))
     model = nn.parallel.DistributedDataParallel(layers)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
     training, validation = (
@@ -29,6 +33,8 @@ def train(rank, forward_s, folder):
         if step % EVALUATE_EVERY == 0:
             with torch.no_grad():
                 dist.all_reduce(sum(model(held_out).mean() for (held_out,) in validation))
+            if rank == 0:
+                time.sleep(random.uniform(0.2, 0.6))
     dist.destroy_process_group()
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -13,6 +14,7 @@ import psutil
 
 JOBS = Path(__file__).parent / "jobs"
 FIXTURES = Path(__file__).parent / "fixtures"
+INTEGRATIONS = Path(__file__).parents[1] / "integrations"
 DDPTOP = [sys.executable, "-m", "ddptop"]
 SOAK = bool(os.environ.get("TEST_SOAK"))  # repeat as often as takes too long for CI
 ON_STAND_IN = "VGPU_DIR" in os.environ
@@ -41,6 +43,11 @@ def line_of(script, marker):
 def printed(output):
     """Its lines, less the greeting that gloo prints in some releases."""
     return [line for line in output.splitlines() if line and "[Gloo]" not in line and "peer ranks" not in line]
+
+
+def metrics_in(text):
+    """Prometheus's text format, as values by series."""
+    return {series: float(value) for series, value in re.findall(r"^(\w.*) (\S+)$", text, re.MULTILINE)}
 
 
 def until(condition, what="a condition", patience_s=PATIENCE_S, every_s=0.1):

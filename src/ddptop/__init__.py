@@ -23,7 +23,8 @@ def start(job: str | None = None, out: str | None = None) -> str | None:
 def report(job_or_path: str | int | PathLike[str] | None = None) -> dict[str, Any]:
     """What `ddptop report --json` prints for a running job, a recording, traces or dumps.
 
-    With one job running it may be left out. Where the command would exit with 2, this raises `UserError` or `OSError`.
+    Left out, it is the job that calls this, or else the only one running. Where the command would exit with 2, this
+    raises `UserError` or `OSError`.
     """
     from .cli.report import as_dict
 

@@ -43,6 +43,7 @@ class Job:
     layer_us: int = 8000
     transfer_us: int = 150
     steps: int = 14
+    evaluate_every: int = 0  # steps; then each rank infers on 20 batches
     ranks_per_node: int = 8
     fault: Fault | None = None
     seed: int = 0
@@ -67,7 +68,7 @@ class Job:
 
 
 class Program:
-    """One rank's instructions: work, load, step, and for an operation either launch and wait, or call."""
+    """One rank's instructions: work, load, infer, step, and for an operation either launch and wait, or call."""
 
     def __init__(self, job, rank):
         self.job, self.rank, self.stage = job, rank, job.places[rank]["pipeline"]
@@ -155,6 +156,8 @@ class Program:
         self.code.append(("step",))
         pause_us = self.planted("pause") * 3 * job.layer_us * job.layers * job.microbatches * 2 * (self.step % 2)
         self.code.append(("work", codes.HOST, FOREVER_US if self.planted("freeze") else 60 + int(pause_us)))
+        if job.evaluate_every and (self.step + 1) % job.evaluate_every == 0:
+            self.code += [("infer", job.layer_us * job.layers)] * 20
 
 
 def key_of(members):
@@ -213,6 +216,9 @@ class Run:
             rank.host_us = max(rank.host_us, held_us) + arguments[0]
             rank.spend(codes.DATA, max(0, rank.host_us - rank.now_us))
             rank.close(batches=1, loader=0, items=64)
+        elif name == "infer":
+            rank.spend(codes.FORWARD, arguments[0])
+            rank.close(inferences=1)
         elif name == "step":
             rank.step_ends_us.append(rank.now_us)
             rank.close(steps=1)

@@ -10,9 +10,10 @@ from types import SimpleNamespace
 
 import psutil
 import pytest
-from harness import DDPTOP, Sandbox, finding, line_of, until, warnings_of
+from harness import DDPTOP, Sandbox, finding, line_of, metrics_in, until, warnings_of
 from jobs import free_port
 from loopback import JOB, Sshd, node_command, wrong_clock
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from ddptop.cluster.cluster import Cluster
 from ddptop.cluster.live import Live
@@ -32,9 +33,11 @@ def job(module_sandbox):
     far = Sandbox(folder / "far")
     out = folder / "shared"
     os.mkfifo(far.folder / "gate")
+    (folder / "metrics").mkdir()
+    options = ["--out", out, "--metrics-file", folder / "metrics", "--tensorboard", folder / "logs"]
     try:
         runs = [
-            box.spawn([*DDPTOP, "run", "--out", out, "--", *node_command(number, port)], env=env)
+            box.spawn([*DDPTOP, "run", *options, "--", *node_command(number, port)], env=env)
             for number, (box, env) in enumerate([(near, None), (far, wrong_clock(folder / "clock", -420))])
         ]
         sshd = Sshd(near, {"n1": near.runtime, "n2": far.runtime, "n3": folder / "idle"})
@@ -60,6 +63,12 @@ def over_ssh(job):
     cluster = Cluster({host: partial(RelayPipe, [str(job.sshd.ssh), host], job.here.id) for host in ("n1", "n2")})
     cluster.connect(180)
     return cluster
+
+
+def published(job, start):
+    """The series that begin so, of both nodes' files."""
+    files = [metrics_in(path.read_text()) for path in (job.near.folder / "metrics").glob("*.prom")]
+    return [(series, value) for file in files for series, value in file.items() if series.startswith(start)]
 
 
 def assert_blames_the_far_rank(report):
@@ -95,6 +104,17 @@ def test_the_growing_folder_shows_one_running_job(job):
     report = job.near.report(job.out)
     assert_blames_the_far_rank(report)
     assert report["job"]["state"] == "running"
+
+
+def test_the_nodes_metrics_hold_each_series_once(job):
+    def blamed():
+        return [series for series, _ in published(job, "ddptop_finding_cost_ratio") if "slow-compute" in series]
+
+    (cost,) = until(blamed, "the finding's cost")
+    assert 'rank="1"' in cost
+    parts = until(lambda: len(found := published(job, "ddptop_seconds_total")) >= 10 and found, "all parts")
+    assert len(parts) == len(dict(parts)) == 10
+    assert [path.stat().st_mode & 0o777 for path in (job.near.folder / "metrics").glob("*.prom")] == [0o644] * 2
 
 
 def test_hosts_show_one_job_through_ssh_and_name_the_host_without_it(job):
@@ -154,6 +174,7 @@ def test_a_hang_on_the_far_node_is_named_both_ways(job):
     try:
         by_folder = job.near.report_when(lambda report: (finding(report, "hang") or {}).get("where"), job.out)
         through_ssh = json.loads(by_hosts(job, "report", job.here.id, "--hosts", "n1,n2", "--json"))
+        until(lambda: any(value for _, value in published(job, "ddptop_hung")), "the hang in the metrics")
     finally:
         (job.far.folder / "hang").unlink()
         (job.far.folder / "gate").write_text("")
@@ -173,4 +194,8 @@ def test_the_closing_report_and_the_recording_cover_both_nodes(job):
     assert report["job"]["state"] == "finished"
     assert all(each["ranks"] == [1] for each in warnings_of(report))
     assert report["job"]["updated_at"] - report["job"]["started_at"] < 420
+    assert os.listdir(job.near.folder / "metrics") == []
+    (events,) = (job.near.folder / "logs" / "ddptop").iterdir()
+    costs = EventAccumulator(str(events)).Reload().Scalars("ddptop/cost/slow-compute/one-rank")
+    assert len(costs) > 1 and costs[-1].step == report["ranks"][0]["steps"]
     until(lambda: not [each for each in job.far.processes() if each.status() != psutil.STATUS_ZOMBIE], "relays to end")

@@ -6,7 +6,8 @@ import argparse
 import sys
 
 from ..findings.diagnose import diagnose
-from ..model.training_steps import WARM_STEPS, TrainingSteps
+from ..model.training_steps import WARM_STEPS, HeardSteps
+from ..playback.archive import Archive
 from ..playback.cursor import Cursor
 from ..present import diff
 from ..present.report import dumps
@@ -19,15 +20,18 @@ _SAMPLE_STEPS = 20
 
 
 def run(options: argparse.Namespace) -> int:
-    result = diff.compare(_read(options.before), _read(options.after), options.fail_if_slower)
+    before, after = (read_run(open_archive([path]), path) for path in (options.before, options.after))
+    result = diff.compare(before, after, options.fail_if_slower)
     print(dumps(result) if options.json else diff.as_text(result))
-    if result["gate"] and result["gate"]["failed"] is None:
+    if (gate := result["gate"]) is None:
+        return 0
+    if gate["failed"] is None:
         raise UserError("--fail-if-slower cannot judge, as a run has too few steps. Record 20 or more in each.")
-    return int(bool(result["gate"] and result["gate"]["failed"]))
+    return int(gate["failed"])
 
 
-def _read(path: str) -> diff.Run:
-    cursor = Cursor(open_archive([path]))
+def read_run(archive: Archive, path: str) -> diff.Run:
+    cursor = Cursor(archive)
     cursor.seek_step(WARM_STEPS)
     first_us, moments = cursor.at_us, []
     cursor.seek_end()
@@ -35,7 +39,7 @@ def _read(path: str) -> diff.Run:
     last = final.snapshot
     if not last.whole.wall_us:
         raise UserError(f"{path} holds no training time, so there is nothing to compare. `ddptop report` says why.")
-    steps = TrainingSteps(by_batches=all(rank.batches is not None for rank in last.ranks.values()))
+    steps = HeardSteps(by_batches=all(rank.batches is not None for rank in last.ranks.values()))
     edges_us = [first_us + (last.at_us - first_us) * block // diff.BLOCKS for block in range(diff.BLOCKS + 1)]
     for block, edge_us in enumerate(edges_us):
         if not block or cursor.at_us < edge_us:
@@ -43,14 +47,14 @@ def _read(path: str) -> diff.Run:
         moment = cursor.model.snapshot()
         # Once the steps are done, the time that follows is tear-down.
         moments.append(moment if moment.steps < last.steps else last)
-        if block < diff.BLOCKS and first_us >= cursor.archive.whole_from_us():  # thinned time has no steps
+        if block < diff.BLOCKS and first_us >= archive.whole_from_us():  # thinned time has no steps
             _sample(cursor, steps, edges_us[block + 1])
-    for notice in cursor.archive.notices:
+    for notice in archive.notices:
         print(f"ddptop: {notice}", file=sys.stderr)
-    return diff.Run(final, moments, steps.lengths_us())
+    return diff.Run(final, moments, steps)
 
 
-def _sample(cursor: Cursor, steps: TrainingSteps, limit_us: int) -> None:
+def _sample(cursor: Cursor, steps: HeardSteps, limit_us: int) -> None:
     steps.listen_to(cursor.model)
     until_us, enough = cursor.at_us + _SAMPLE_US, len(steps) + _SAMPLE_STEPS
     while cursor.at_us < limit_us and (cursor.at_us < until_us or len(steps) < enough) and cursor.step():

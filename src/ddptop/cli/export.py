@@ -5,9 +5,10 @@ from __future__ import annotations
 import argparse
 import os
 import sys
+from itertools import chain
 from pathlib import Path
 
-from ..export.files import opened
+from ..export.files import opened, replacing
 from ..export.perfetto import write_perfetto
 from ..export.prometheus import Metrics
 from ..export.steps_csv import write_csv
@@ -60,11 +61,9 @@ def _tensorboard(cursor: Cursor, options: argparse.Namespace) -> None:
     final, events = cursor.snapshot(), Events()
     path = event_file(options.output, final)
     path.parent.mkdir(parents=True, exist_ok=True)
-    with opened(str(path)) as out:
-        for at_us in range(final.first_us, final.at_us, max(1_000_000, (final.at_us - final.first_us) // _POINTS)):
-            cursor.seek(at_us)
-            events.write(out.buffer, diagnose(cursor.model.snapshot()))
-        events.write(out.buffer, diagnose(final))
+    with replacing(path) as out:
+        for snapshot in chain(cursor.overview(_POINTS), [final]):
+            events.write(out.buffer, diagnose(snapshot))
 
 
 _WRITERS = {"csv": _spans, "perfetto": _spans, "prometheus": _prometheus, "tensorboard": _tensorboard}

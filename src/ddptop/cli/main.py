@@ -213,8 +213,16 @@ def _add_launch_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--end-hung-after", type=_duration, metavar="TIME", help="end a job that has hung this long, with exit code 75"
     )
-    parser.add_argument("--metrics-file", metavar="PATH", help="keep Prometheus metrics in this .prom file")
-    parser.add_argument("--tensorboard", metavar="DIR", help="write TensorBoard events to DIR/ddptop")
+    parser.add_argument(
+        "--metrics-file", type=_path, metavar="PATH", help="keep Prometheus metrics in this .prom file or folder"
+    )
+    parser.add_argument("--tensorboard", type=_path, metavar="DIR", help="write TensorBoard events to DIR/ddptop")
+
+
+def _path(text: str) -> str:
+    if text in ("", "-"):
+        raise argparse.ArgumentTypeError(f"{text!r} will not do: give a path")
+    return text
 
 
 def _command(text: str) -> list[str]:
@@ -231,7 +239,7 @@ def _command(text: str) -> list[str]:
 
 
 def _quantity(text: str, units: dict[str, int], least: float, example: str) -> float:
-    found = re.fullmatch(r"(\d+(?:\.\d+)?) ?([a-z]?)(?:i?b)?", text.lower())
+    found = re.fullmatch(r"(\d+(?:\.\d+)?) ?([a-z%]?)(?:i?b)?", text.lower())
     if found is None or found[2] not in units or float(found[1]) * units[found[2]] < least:
         raise argparse.ArgumentTypeError(f"{text!r} will not do: give {example}")
     return float(found[1]) * units[found[2]]
@@ -246,7 +254,7 @@ def _duration(text: str) -> float:
 
 
 def _share(text: str) -> float:
-    return _quantity(text.removesuffix("%"), {"": 1}, 0, "a percentage, such as 20 or 20%") / 100
+    return _quantity(text, {"": 1, "%": 1}, 0, "a percentage, such as 20 or 20%") / 100
 
 
 def _ranks(text: str) -> list[int]:

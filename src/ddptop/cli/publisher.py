@@ -15,6 +15,7 @@ from .failure import describe
 from .terminal import say
 
 if TYPE_CHECKING:
+    from ..collect.jobs import Job
     from ..findings.diagnose import Diagnosis
 
 _AT_EXIT_S = 3
@@ -28,14 +29,14 @@ class _Destination(Protocol):
 
 def require_tensorboard() -> None:
     if find_spec("tensorboard") is None:
-        raise UserError("writing for TensorBoard needs its package beside ddptop: `pip install 'ddptop[tensorboard]'`.")
+        raise UserError("writing for TensorBoard needs its package beside ddptop: `pip install tensorboard`.")
 
 
-def publishers(options: argparse.Namespace, node: str, tell: Callable[[str], None]) -> list[Publisher]:
+def publishers(options: argparse.Namespace, job: Job, tell: Callable[[str], None]) -> list[Publisher]:
     def metrics() -> _Destination:
-        from ..export.prometheus import MetricsFile
+        from ..export.metrics_file import MetricsFile
 
-        return MetricsFile(options.metrics_file, node)
+        return MetricsFile(options.metrics_file, job.id, job.node)
 
     def events() -> _Destination:
         from ..export.tensorboard import EventFolder

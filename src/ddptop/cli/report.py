@@ -8,6 +8,7 @@ import os
 
 from ..present.report import Json, dumps, report
 from ..present.summary import summary
+from ..wire.runtime import JOB_VARIABLE
 from .targets import verdict
 
 
@@ -19,6 +20,8 @@ def run(options: argparse.Namespace) -> int:
 
 def as_dict(target: str | int | os.PathLike[str] | None) -> Json:
     """By way of JSON, so that it holds plain lists and numbers, and equals what is printed."""
+    if target is None and os.path.isdir(os.environ.get(JOB_VARIABLE, "")):
+        target = os.getpid()
     targets = [] if target is None else [str(target) if isinstance(target, int) else os.fsdecode(target)]
     found: Json = json.loads(dumps(report(*verdict(targets))))
     return found

@@ -122,7 +122,7 @@ class _Watcher:
         self._notifier = notifier = Notifier(self._notify, job, self._variables) if self._notify else None
         self._limit = limit = HangLimit(live, self._hang_limit_s, self._variables) if self._hang_limit_s else None
         self._announcer = announcer = Announcer(self._say, notifier.tell if notifier else None)
-        self._publishers = publishers(self._options, job.node, self._say)
+        self._publishers = publishers(self._options, job, self._say)
         with ignoring(UserError):
             live.connect(timeout_s=10, may_start=False)
         while not live.ended:

@@ -12,19 +12,22 @@ from ..wire.debug import ignoring
 
 
 @contextlib.contextmanager
-def opened(name: str) -> Iterator[TextIO]:
-    """A file that is there already is replaced only by a whole new one."""
-    if name == "-":
-        yield sys.stdout
-        return
-    in_place = os.path.exists(name) and (os.path.islink(name) or not os.path.isfile(name))
-    draft = name if in_place else f"{name}.{os.getpid()}.new"
+def replacing(path: str | os.PathLike[str]) -> Iterator[TextIO]:
+    """A draft beside the file, which takes its place once it is whole."""
+    draft = f"{path}.{os.urandom(4).hex()}.new"
     try:
-        with open(draft, "w", encoding="utf-8", newline="") as file:
+        with open(draft, "x", encoding="utf-8", newline="") as file:
             yield file
-        if not in_place:
-            os.replace(draft, name)
+        os.replace(draft, path)
     finally:
-        if not in_place:
-            with ignoring(OSError):
-                os.unlink(draft)
+        with ignoring(OSError), contextlib.suppress(FileNotFoundError):
+            os.unlink(draft)
+
+
+def opened(name: str) -> contextlib.AbstractContextManager[TextIO]:
+    """What `-o` names: standard output, a link or a device that is written through, or a file that is replaced."""
+    if name == "-":
+        return contextlib.nullcontext(sys.stdout)
+    if os.path.exists(name) and (os.path.islink(name) or not os.path.isfile(name)):
+        return open(name, "w", encoding="utf-8", newline="")
+    return replacing(name)

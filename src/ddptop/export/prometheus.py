@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterator
-from pathlib import Path
 
+from ..findings import words
 from ..findings.diagnose import Diagnosis
-from ..findings.finding import LOCAL_CODES
+from ..findings.finding import LOCAL_CODES, Finding
 from ..model.snapshot import Rank, Snapshot
 from ..model.throughput import throughput
-from ..wire.errors import UserError
 from ..wire.text import printable
-from .files import opened
 from .parts import known_parts_us
 
 _HELP = {
@@ -23,15 +20,16 @@ _HELP = {
     "seconds_total": "A rank's time, by part.",
     "blocked_seconds_total": "A rank's time in comm and peer_wait together, which its own node can tell.",
     "caused_wait_seconds_total": "Other ranks' waiting that this rank's work caused.",
-    "finding_info": "A finding, with its severity and its first culprit.",
+    "finding_info": "A finding, with its severity, its line, and its culprit if that is one rank.",
     "finding_cost_ratio": "The share of the time that a finding costs.",
+    "finding_recent_cost_ratio": "The same for the last minute, where that is clearly worse.",
     "world_size": "The ranks that the job has.",
     "ranks_seen": "The ranks that the findings cover.",
     "goodput_ratio": "The share of the wall time that went into computing training steps.",
     "samples_per_second": "Over all data-parallel ranks.",
     "tokens_per_second": "Over all data-parallel ranks.",
 }
-_OPENING = b"# HELP ddptop_"
+OPENING = "# HELP ddptop_"
 
 _Labels = dict[str, object]
 _Sample = tuple[str, _Labels, float | None]
@@ -49,30 +47,32 @@ class Metrics:
         snapshot = diagnosis.snapshot
         if snapshot.attempt != self._attempt:
             self._attempt, self._counters = snapshot.attempt, {}
-        families = dict.fromkeys(_HELP, "")
+        families: dict[str, list[str]] = {name: [] for name in _HELP}
         for name, labels, value in self._samples(diagnosis, updated_us):
             if value is not None:
                 series = f"ddptop_{name}{{{_joined({'job_id': snapshot.job.id, **labels})}}}"
                 if name.endswith("_total"):  # time can move to another part, and a fall would be read as a restart
                     value = self._counters[series] = max(value, self._counters.get(series, 0))
-                families[name] += f"{series} {round(value, 6)}\n"
-        return "".join(_heading(name) + lines for name, lines in families.items() if lines)
+                families[name].append(f"{series} {round(value, 6)}\n")
+        return "".join(_heading(name) + "".join(lines) for name, lines in families.items() if lines)
 
     def _samples(self, diagnosis: Diagnosis, updated_us: int) -> Iterator[_Sample]:
-        snapshot, node, state = diagnosis.snapshot, self._node, diagnosis.state
+        snapshot, node = diagnosis.snapshot, self._node
         leads = node is None or (0 in snapshot.ranks and snapshot.ranks[0].node == node)
         here: _Labels = {"node": node}
         yield "last_update_timestamp_seconds", here, updated_us / 1e6 or None
-        yield "hung", here, None if state == "unknown" else int(state == "hung")
+        yield "hung", here, _hung(diagnosis)
         for rank in snapshot.ranks.values():
             yield from _of_rank(snapshot, rank, own=node in (None, rank.node))
         # Findings of one name, as for two loaders, differ in their culprit, or else the worst stands for them.
-        named = {(each.name, min(each.ranks, default=None)): each for each in reversed(diagnosis.findings)}
+        named = {(each.name, _sole_culprit(each)): each for each in reversed(diagnosis.findings)}
         for (_, culprit), finding in named.items():
             if leads or (finding.code in LOCAL_CODES and finding.ranks):
                 labels = {**here, "code": finding.code, "cause": finding.cause, "rank": culprit}
-                yield "finding_info", {**labels, "severity": finding.severity}, 1
+                where = finding.where and words.place(finding.where)
+                yield "finding_info", {**labels, "severity": finding.severity, "where": where}, 1
                 yield "finding_cost_ratio", labels, finding.cost
+                yield "finding_recent_cost_ratio", labels, finding.recent_cost
         if leads:
             time, rates = diagnosis.wall_time, throughput(snapshot, snapshot.recent if node else snapshot.whole)
             yield "world_size", {}, snapshot.world_size
@@ -82,12 +82,22 @@ class Metrics:
             yield "tokens_per_second", {}, rates.tokens_per_s
 
 
+def _hung(diagnosis: Diagnosis) -> int | None:
+    if any(each.code == "hang" for each in diagnosis.findings):
+        return 1
+    return None if diagnosis.state == "unknown" or diagnosis.snapshot.failures else 0
+
+
+def _sole_culprit(finding: Finding) -> int | None:
+    return finding.ranks[0] if len(finding.ranks) == 1 else None
+
+
 def _of_rank(snapshot: Snapshot, rank: Rank, own: bool) -> Iterator[_Sample]:
     """What takes all ranks to tell comes from the node that sees them all, and the rest from the rank's own."""
     labels: _Labels = {"rank": rank.number}
     if own:
         for uuid in dict.fromkeys([gpu.facts.uuid for gpu in rank.gpus] or rank.facts.gpus or [""]):
-            yield "rank_info", {**labels, "Hostname": rank.host, "UUID": uuid}, 1
+            yield "rank_info", {**labels, "Hostname": rank.host, "UUID": uuid, "clock": rank.facts.clock}, 1
         yield "steps_total", labels, rank.steps if rank.steps or snapshot.job.can.see_inside else None
     if not (parts := snapshot.whole.parts[rank.number]).total:
         return
@@ -102,37 +112,10 @@ def _of_rank(snapshot: Snapshot, rank: Rank, own: bool) -> Iterator[_Sample]:
 
 def _heading(name: str) -> str:
     kind = "counter" if name.endswith("_total") else "gauge"
-    return f"# HELP ddptop_{name} {_HELP[name]}\n# TYPE ddptop_{name} {kind}\n"
+    return f"{OPENING}{name} {_HELP[name]}\n# TYPE ddptop_{name} {kind}\n"
 
 
 def _joined(labels: _Labels) -> str:
     values = {name: printable(str(value)) for name, value in labels.items() if value not in (None, "")}
     escaped = {name: value.replace("\\", "\\\\").replace('"', '\\"') for name, value in values.items()}
     return ",".join(f'{name}="{value}"' for name, value in escaped.items())
-
-
-class MetricsFile:
-    """A running job's metrics, in a file that is always whole, and that goes when the job does."""
-
-    def __init__(self, path: str, node: str) -> None:
-        self._path, self._metrics = path, Metrics(node)
-        self._ours = False
-
-    def write(self, diagnosis: Diagnosis, updated_us: int) -> None:
-        if not self._ours and os.path.lexists(self._path) and not _holds_metrics(self._path):
-            raise UserError("it is there already, and is not ddptop's. Name another file.")
-        with opened(self._path) as out:
-            out.write(self._metrics.text(diagnosis, updated_us))
-        self._ours = True
-
-    def close(self) -> None:
-        if self._ours:
-            Path(self._path).unlink(missing_ok=True)
-
-
-def _holds_metrics(path: str) -> bool:
-    """As what a killed run left does, or nothing yet."""
-    if os.path.islink(path) or not os.path.isfile(path):
-        return False
-    with open(path, "rb") as file:
-        return file.read(len(_OPENING)) in (_OPENING, b"")

@@ -22,13 +22,14 @@ from ..model.throughput import throughput
 from ..wire.text import printable
 from .parts import known_parts_us
 
+_RUN = "ddptop"
 _POINTS = 200  # the gap between points grows with the run
 _LONGEST_GAP_US = 60_000_000
 
 
 def event_file(folder: str, snapshot: Snapshot) -> Path:
     """Each attempt is a run of its own, as it counts its steps anew. Writing a job again replaces its file."""
-    run = "ddptop" + f"-attempt-{snapshot.attempt}" * bool(snapshot.attempt)
+    run = f"{_RUN}/attempt-{snapshot.attempt}" if snapshot.attempt else _RUN
     name = f"events.out.tfevents.{snapshot.first_us // 1_000_000}.{zlib.crc32(ascii(snapshot.job.id).encode()):08x}"
     return Path(folder, run, name)
 
@@ -47,8 +48,9 @@ class Events:
             records.write(Event(wall_time=snapshot.first_us / 1e6, file_version="brain.Event:2").SerializeToString())
             self._begun = True
         values = list(self._news(diagnosis))
-        if self._is_due(snapshot):
-            scalars = _scalars(diagnosis, self._last)
+        due = self._is_due(snapshot)
+        if due or (snapshot.ended and not (self._last and self._last.ended)):  # costs settle after the last step
+            scalars = _costs(diagnosis) | (_figures(snapshot, self._last) if due else {})
             values += [Summary.Value(tag=f"ddptop/{tag}", simple_value=each) for tag, each in scalars.items()]
             self._last = snapshot
         if values:
@@ -78,12 +80,19 @@ def _steps(snapshot: Snapshot | None) -> int:
     return snapshot.ranks[min(snapshot.ranks)].steps if snapshot and snapshot.ranks else 0
 
 
-def _scalars(diagnosis: Diagnosis, last: Snapshot | None) -> dict[str, float]:
-    snapshot = diagnosis.snapshot
+def _spent_us(snapshot: Snapshot | None) -> int:
+    return snapshot.whole.parts[min(snapshot.ranks)].total if snapshot and snapshot.ranks else 0
+
+
+def _costs(diagnosis: Diagnosis) -> dict[str, float]:
+    return {f"cost/{each.name}": each.cost for each in reversed(diagnosis.findings) if each.cost is not None}
+
+
+def _figures(snapshot: Snapshot, last: Snapshot | None) -> dict[str, float]:
     steps, times_us = _steps(snapshot) - _steps(last), snapshot.step_times_us
-    found = {f"cost/{each.name}": each.cost for each in reversed(diagnosis.findings)}
-    if last is not None and steps > len(times_us):
-        found["step_ms"] = (snapshot.at_us - last.at_us) / steps / 1000
+    found: dict[str, float | None] = {}
+    if times_us and steps > len(times_us) + 1:  # the first is never listed, and only the latest are kept
+        found["step_ms"] = (_spent_us(snapshot) - _spent_us(last)) / steps / 1000
     elif times_us:
         found["step_ms"] = fmean(times_us[-steps:]) / 1000
     found["samples_per_s"], found["tokens_per_s"], _ = throughput(snapshot, snapshot.recent)
@@ -106,6 +115,7 @@ class EventFolder:
     """A running job's events, which rank 0's node writes for all."""
 
     def __init__(self, folder: str) -> None:
+        Path(folder, _RUN).mkdir(parents=True, exist_ok=True)
         self._folder = folder
         self._attempts: dict[int, tuple[Path, Events]] = {}
 

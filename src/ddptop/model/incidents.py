@@ -21,8 +21,12 @@ _SEEN_KEPT = 8
 _FRAMES_KEPT = 20
 
 
+def least_stall_us(usual_step_us: int) -> int:
+    return max(MIN_US, _USUAL_STEPS * usual_step_us)
+
+
 def threshold_us(rank: RankState) -> int:
-    return max(MIN_US, _USUAL_STEPS * (rank.usual_step_us or 0)) if rank.facts.timed else _SAMPLED_MIN_US
+    return least_stall_us(rank.usual_step_us or 0) if rank.facts.timed else _SAMPLED_MIN_US
 
 
 def remember(rank: RankState, stack: Stack, at_us: int) -> None:

@@ -116,6 +116,19 @@ class Cursor:
         if self._whole_from_us:
             self.seek(self._whole_from_us)
 
+    def overview(self, count: int) -> Iterator[Snapshot]:
+        """Up to so many moments before this one. Where they are far apart, summaries spare the ticks between."""
+        first_us, last_us, cursor = self.model.state.first_us, self.at_us, Cursor(self.archive)
+        gap_us = max(_NEAR_US if self.archive.whole_from_us() else 1_000_000, (last_us - first_us) // count)
+        seen_us = 0
+        for at_us in range(first_us, last_us, gap_us):
+            if gap_us < _NEAR_US:
+                cursor.seek(at_us)
+            model = cursor.model if gap_us < _NEAR_US else self.archive.feed_before(at_us).model
+            if model.state.at_us > seen_us:
+                seen_us = model.state.at_us
+                yield model.snapshot()
+
     def _age_us(self) -> int:
         if self._grew is not None and self._grew[0] == self.at_us:
             return int((time.monotonic() - self._grew[1]) * 1e6)

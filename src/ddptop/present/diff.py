@@ -16,10 +16,12 @@ from typing import Any, NamedTuple
 from ..findings.diagnose import Diagnosis
 from ..model.snapshot import Snapshot
 from ..model.tally import Parts
+from ..model.training_steps import HeardSteps, plain_lengths_us
 from . import report, units
 
 BLOCKS = 10
 _MIN_BLOCKS = 3
+_LARGE = 0.1
 _STEPS = {"step": "a step", "training_step": "a training step", "without_evaluation": "a step without evaluation"}
 _T_95 = (12.71, 4.30, 3.18, 2.78, 2.57, 2.45, 2.36, 2.31, 2.26, 2.23, 2.20, 2.18, 2.16, 2.14, 2.13, 2.12, 2.11, 2.10)
 
@@ -39,15 +41,10 @@ class _Estimate(NamedTuple):
 class Run:
     final: Diagnosis
     moments: Sequence[Snapshot]  # from the end of its warm-up to its end
-    training_us: Sequence[int]  # its steps that hold no pause
+    steps: HeardSteps
 
     def estimate(self, name: str) -> _Estimate | None:
-        """Of the time in a step: one of `_STEPS`, a part, `evaluation` or `pauses`."""
-        if name == "training_step":
-            return _training_step(self.training_us)
-        if name == "pauses":
-            whole, training = self.estimate("without_evaluation"), self.estimate("training_step")
-            return whole and training and whole._replace(mean_us=max(0, whole.mean_us - training.mean_us))
+        """Of the time in a step: `step`, a part, `evaluation` or `without_evaluation`."""
         if name == "evaluation" and not _mean_us(self.final.snapshot, name):
             return None  # any that it did was not told from a pause
         blocks = self._blocks(name)
@@ -80,6 +77,20 @@ def _training_step(times_us: Sequence[int]) -> _Estimate | None:
     if len(blocks) < _MIN_BLOCKS:
         return None
     return _estimate([*blocks[:-1], blocks[-2]])
+
+
+def _pauses(whole: _Estimate | None, training: _Estimate | None) -> _Estimate | None:
+    """What is left of a step without its evaluation. It has the noise of both."""
+    if whole is None or training is None:
+        return None
+    variance = None if whole.variance is None or training.variance is None else whole.variance + training.variance
+    return _Estimate(max(0, whole.mean_us - training.mean_us), variance, min(whole.blocks, training.blocks))
+
+
+def _step_estimates(run: Run, training_us: Sequence[int]) -> dict[str, _Estimate | None]:
+    found = {name: run.estimate(name) for name in ("step", "without_evaluation", "evaluation")}
+    training = _training_step(training_us)
+    return {**found, "training_step": training, "pauses": _pauses(found["without_evaluation"], training)}
 
 
 def _mean_us(snapshot: Snapshot, name: str) -> float:
@@ -124,9 +135,16 @@ def _change(before: _Estimate | None, after: _Estimate | None) -> dict[str, Any]
     }
 
 
+def _decides(row: dict[str, Any], step: dict[str, Any]) -> bool:
+    """A small change in a part of the time is no verdict if the whole seems to have moved the other way."""
+    return bool(row["beyond_noise"]) and (row["change_ms"] * step["change_ms"] > 0 or abs(row["change"] or 0) > _LARGE)
+
+
 def _gate(changes: dict[str, dict[str, Any]], limit: float) -> dict[str, Any]:
-    """How much a job evaluates is its owner's choice, so that fails no run."""
-    names = ["training_step", "without_evaluation"]
+    """How much a job evaluates is its owner's choice, so that fails no run. Nor does work moved out of pauses."""
+    whole = changes["without_evaluation"]
+    gained = whole["beyond_noise"] and whole["change_ms"] < 0
+    names = ["without_evaluation"] if gained else ["training_step", "without_evaluation"]
     judged = [name for name in names if changes[name]["beyond_noise"] is not None]
     over = [name for name in judged if (changes[name]["change"] or 0) > limit]
     clear = [name for name in over if changes[name]["beyond_noise"]]
@@ -135,11 +153,9 @@ def _gate(changes: dict[str, dict[str, Any]], limit: float) -> dict[str, Any]:
 
 def compare(before: Run, after: Run, limit: float | None = None) -> dict[str, Any]:
     """`limit` is the share by which `after` may be slower."""
-    changes, parts = (
-        {name: _change(before.estimate(name), after.estimate(name)) for name in names}
-        for names in ((*_STEPS, "evaluation", "pauses"), Parts._fields)
-    )
-    by = next((name for name in _STEPS if changes[name]["beyond_noise"]), None)
+    old, new = map(_step_estimates, (before, after), plain_lengths_us(before.steps, after.steps))
+    changes = {name: _change(old[name], new[name]) for name in old}
+    by = next((name for name in _STEPS if _decides(changes[name], changes["step"])), None)
     if by is not None:
         verdict = "faster" if changes[by]["change_ms"] < 0 else "slower"
     else:
@@ -155,7 +171,7 @@ def compare(before: Run, after: Run, limit: float | None = None) -> dict[str, An
         "verdict_by": by,
         "gate": None if limit is None else _gate(changes, limit),
         **changes,
-        "parts": parts,
+        "parts": {name: _change(before.estimate(name), after.estimate(name)) for name in Parts._fields},
         "findings": {
             "gone": [report.finding(each) for name, each in earlier.items() if name not in later],
             "new": [report.finding(each) for name, each in later.items() if name not in earlier],
