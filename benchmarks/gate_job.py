@@ -35,6 +35,7 @@ def train(rank, forward_s, folder):
                 dist.all_reduce(sum(model(held_out).mean() for (held_out,) in validation))
             if rank == 0:
                 time.sleep(random.uniform(0.2, 0.6))
+    del model  # were it the last to hold the group, torch would join gloo's threads with the GIL held, and could hang
     dist.destroy_process_group()
 
 
