@@ -21,7 +21,7 @@ from . import report, units
 
 BLOCKS = 10
 _MIN_BLOCKS = 3
-_LARGE = 0.1
+_LEAST = 0.05
 _STEPS = {"step": "a step", "training_step": "a training step", "without_evaluation": "a step without evaluation"}
 _T_95 = (12.71, 4.30, 3.18, 2.78, 2.57, 2.45, 2.36, 2.31, 2.26, 2.23, 2.20, 2.18, 2.16, 2.14, 2.13, 2.12, 2.11, 2.10)
 
@@ -136,8 +136,10 @@ def _change(before: _Estimate | None, after: _Estimate | None) -> dict[str, Any]
 
 
 def _decides(row: dict[str, Any], step: dict[str, Any]) -> bool:
-    """A small change in a part of the time is no verdict if the whole seems to have moved the other way."""
-    return bool(row["beyond_noise"]) and (row["change_ms"] * step["change_ms"] > 0 or abs(row["change"] or 0) > _LARGE)
+    """Pauses aside, the noise is so low that a busier machine shows. So it takes more, above all against the whole."""
+    if row is step or not row["beyond_noise"]:
+        return bool(row["beyond_noise"])
+    return abs(row["change"] or 0) > (_LEAST if row["change_ms"] * step["change_ms"] > 0 else 2 * _LEAST)
 
 
 def _gate(changes: dict[str, dict[str, Any]], limit: float) -> dict[str, Any]:
