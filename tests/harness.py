@@ -1,9 +1,11 @@
 """Runs the real command on real jobs, in a folder and a runtime folder of the test's own."""
 
 import contextlib
+import html
 import json
 import os
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -11,6 +13,7 @@ import time
 from pathlib import Path
 
 import psutil
+import pytest
 
 JOBS = Path(__file__).parent / "jobs"
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -32,6 +35,11 @@ def python(script, *arguments):
 
 def forking(script, *arguments):
     return python(Path(__file__).parent / "cases" / "forking.py", script, *arguments)
+
+
+def needs(program):
+    if not shutil.which(program):
+        pytest.skip(f"{program} is not installed")
 
 
 def line_of(script, marker):
@@ -105,6 +113,10 @@ class Sandbox:
 
     def recording(self, name="job"):
         return self.folder / "ddptop-runs" / name
+
+    def page(self, recording=None):
+        """The `report.html` that a run left, with its entities as characters."""
+        return html.unescape(((recording or self.recording()) / "report.html").read_text())
 
     def spawn(self, command, name="job", env=None):
         """Start any command in a session of its own. Its output goes to NAME.out and NAME.err."""

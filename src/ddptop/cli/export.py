@@ -9,12 +9,14 @@ from itertools import chain
 from pathlib import Path
 
 from ..export.files import opened, replacing
+from ..export.html.recorded import page_of_archive
 from ..export.perfetto import write_perfetto
 from ..export.prometheus import Metrics
 from ..export.steps_csv import write_csv
 from ..findings.diagnose import diagnose
 from ..model.unroll import unroll
 from ..playback.cursor import Cursor
+from ..recording.layout import REPORT_NAME
 from ..wire.errors import UserError
 from .publisher import require_tensorboard
 from .targets import open_archive
@@ -24,7 +26,7 @@ _POINTS = 300
 
 def run(options: argparse.Namespace) -> int:
     source, target = (Path(os.path.realpath(each)) for each in (options.path, options.output))
-    if target.exists() and (target == source or source in target.parents):
+    if target.exists() and (target == source or (source in target.parents and target.name != REPORT_NAME)):
         raise UserError(f"{options.output} is part of what is being exported. Choose another file with -o.")
     cursor = Cursor(open_archive([options.path], options.attempt))
     cursor.seek_end()
@@ -47,6 +49,11 @@ def _spans(cursor: Cursor, options: argparse.Namespace) -> None:
         write(out, final, unroll(cursor.model, cursor.rest()))
 
 
+def _html(cursor: Cursor, options: argparse.Namespace) -> None:
+    with opened(options.output) as out:
+        out.write(page_of_archive(cursor.archive, cursor.snapshot()))
+
+
 def _prometheus(cursor: Cursor, options: argparse.Namespace) -> None:
     with opened(options.output) as out:
         out.write(Metrics().text(diagnose(cursor.snapshot()), cursor.at_us))
@@ -66,4 +73,4 @@ def _tensorboard(cursor: Cursor, options: argparse.Namespace) -> None:
             events.write(out.buffer, diagnose(snapshot))
 
 
-_WRITERS = {"csv": _spans, "perfetto": _spans, "prometheus": _prometheus, "tensorboard": _tensorboard}
+_WRITERS = {"html": _html, "csv": _spans, "perfetto": _spans, "prometheus": _prometheus, "tensorboard": _tensorboard}

@@ -151,9 +151,9 @@ def _parser() -> argparse.ArgumentParser:
         "--fail-if-slower", type=_share, metavar="PERCENT", help="exit 1 if AFTER is slower by more than this, as in 10"
     )
 
-    export = command("export", "write a recording for Perfetto, a spreadsheet, Prometheus or TensorBoard")
+    export = command("export", "write a recording as one HTML page or CSV, or for Perfetto, Prometheus or TensorBoard")
     export.add_argument("path", metavar="PATH")
-    export.add_argument("--format", required=True, choices=("perfetto", "csv", "prometheus", "tensorboard"))
+    export.add_argument("--format", required=True, choices=("html", "perfetto", "csv", "prometheus", "tensorboard"))
     export.add_argument(
         "-o", "--output", required=True, metavar="FILE", help="a file, - for standard output, or TensorBoard's folder"
     )

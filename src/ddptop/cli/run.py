@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from ..findings.diagnose import Diagnosis
     from .announcer import Announcer
     from .hang_limit import HangLimit
+    from .last_report import LastReport
     from .notifier import Notifier
 
 _LAST_TICK_S = 15
@@ -96,6 +97,7 @@ class _Watcher:
         self._announcer: Announcer | None = None
         self._notifier: Notifier | None = None
         self._limit: HangLimit | None = None
+        self._report: LastReport | None = None
 
     def watch(self) -> None:
         from ..collect import client
@@ -111,6 +113,7 @@ class _Watcher:
         from ..collect.protocol import Request
         from .announcer import Announcer
         from .hang_limit import HangLimit
+        from .last_report import LastReport
         from .notifier import Notifier
 
         if not self.quiet:
@@ -123,6 +126,7 @@ class _Watcher:
         self._limit = limit = HangLimit(live, self._hang_limit_s, self._variables) if self._hang_limit_s else None
         self._announcer = announcer = Announcer(self._say, notifier.tell if notifier else None)
         self._publishers = publishers(self._options, job, self._say)
+        self._report = report = LastReport(live, job.recording) if job.recording else None
         with ignoring(UserError):
             live.connect(timeout_s=10, may_start=False)
         while not live.ended:
@@ -131,6 +135,8 @@ class _Watcher:
                 self._publish(diagnosis, live)
                 if limit is not None and self._status is None:
                     limit.hear(diagnosis)
+            if report is not None and self._status is None:
+                report.follow(terminated=signal.SIGTERM in self._started.relay.received)
             if self._status is not None and not live.ended:
                 if not live.connected:
                     return
@@ -201,6 +207,8 @@ class _Watcher:
                 lost = [] if live.ended else ["The collector did not answer at the end, so the last steps are missing."]
                 live.conclude()
                 self._publish(live.diagnosis(), live)
+                if self._report is not None:
+                    self._report.begin(lost + live.merge_notices)
                 if self._announcer is not None:
                     self._announcer.conclude(live.diagnosis())
                 say(closing(live.diagnosis(), lost + live.merge_notices))
@@ -213,6 +221,8 @@ class _Watcher:
                     actor.finish()
             job.await_collector(_EXIT_S)
             job.remove()
+            if self._report is not None and (path := self._report.finish()):
+                say(f"to pass it on: {_shown(path)}")
 
 
 def _shown(path: str | None) -> str:

@@ -28,6 +28,7 @@ from . import (
     slowdown,
     slowing_down,
     throttled_gpu,
+    top_rows,
     unexplained,
     unsynced_gradients,
 )
@@ -101,6 +102,8 @@ def diagnose(snapshot: Snapshot) -> Diagnosis:
     findings = _with_growth_explained(_with_the_crash_explained(snapshot, findings))
     with Contained(failures, "the rule unexplained"):
         findings += unexplained.check(snapshot, findings) if slowdown.has_settled(snapshot) and not failures else ()
+    with Contained(failures, "ranking what is inside"):
+        findings = [top_rows.with_top_rows(snapshot, each) for each in findings]
     findings.sort(
         key=lambda each: (
             not (each.code == "crash" and each.reaches("warning")) and "exception" not in each.evidence,
@@ -151,7 +154,7 @@ def _with_the_crash_explained(snapshot: Snapshot, findings: list[Finding]) -> li
         return findings
     rest = [each for each in findings if each is not failure]
     hung = next((each for each in rest if each.code == "hang"), None)
-    if hung and (hung.cause != "rank-stopped" or "exited" not in hung.summary or not failure.ranks):
+    if hung and not (hung.evidence.get("exited") and failure.ranks):
         said = " The timeout then ended the job." * (failure.cause == "timeout")
         return [replace(each, summary=each.summary + said) if each is hung else each for each in rest]
     for each in rest:

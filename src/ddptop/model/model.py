@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 
 from ..wire import codes
 from ..wire.debug import Contained
-from ..wire.samples import Flight, RankFacts, RankTick, Span, Tick
+from ..wire.samples import Flight, RankFacts, RankTick, RegionTimes, Span, Tick
 from . import history, incidents, loaders, readings, spans, standstill, trend, waits
 from .groups import Groups
 from .periods import Period, periods
@@ -90,7 +90,7 @@ class Model:
             if not state.fresh and self._beat_s() == 1 and (settlement := self.settlement()):
                 counters, traffic = settlement.counters(), settlement.traffic()
         both = self._periods or periods(state, counters)
-        return take_snapshot(state, self._groups, both, traffic, tuple(self.incidents), now_us)
+        return take_snapshot(state, self._groups, both, counters, traffic, tuple(self.incidents), now_us)
 
     def _fold_facts(self, tick: Tick) -> None:
         for facts in tick.facts:
@@ -100,6 +100,8 @@ class Model:
             incidents.remember(self._rank(stack.rank, tick), stack, tick.at_us)
         for lines in tick.lines:
             readings.fold_lines(self._rank(lines.rank, tick), lines)
+        for sampled in tick.sampled:
+            readings.fold_sampled(self._rank(sampled.rank, tick), sampled)
         for profile in tick.profiles:
             self._rank(profile.rank, tick).profile = profile
 
@@ -125,8 +127,10 @@ class Model:
         rank.steps, rank.batches = tick.steps - sum(steps), tick.batches - sum(batches)
         lengths_us = list(map(sum, durations))
         end_us -= sum(lengths_us)
+        if tick.now is None and rank.now and rank.now.open_us:  # it ended at some time between the two ticks
+            end_us = min(end_us, rank.at_us - rank.now.for_us - sum(rank.now.open_us))
         if not rank.began_us and (own or (tick.now and tick.now.open_us)):
-            rank.began_us = end_us
+            rank.began_us = end_us - rank.total_us  # format 1's totals have time, and no beginning
         for span, length_us in zip(own, lengths_us, strict=True):
             end_us += length_us
             if leads and span.steps and not rank.steps:
@@ -150,8 +154,7 @@ class Model:
         self.incidents.append(incident)
 
     def _beat_s(self) -> int:
-        """A large job's ranks are compared less often, so that a viewer keeps up with them."""
-        return min(1 + len(self.state.ranks) // _RANKS_A_SECOND, _SLOWEST_BEAT_S)
+        return beat_s(len(self.state.ranks))
 
     def _beat(self) -> Settlement | None:
         """The work that looks at all ranks together, done about once a second however many nodes tick."""
@@ -194,6 +197,11 @@ class Model:
         }
 
 
+def beat_s(ranks: int) -> int:
+    """A large job's ranks are compared less often, so that a viewer keeps up with them."""
+    return min(1 + ranks // _RANKS_A_SECOND, _SLOWEST_BEAT_S)
+
+
 def _forget_steps(state: State) -> None:
     state.step_times_us, state.trend, state.stretch, state.stretch_steps, state.marks = [], Trend(), [], 0, []
 
@@ -209,6 +217,8 @@ def _fold_present(rank: RankState, tick: RankTick, at_us: int) -> None:
     rank.volume, rank.alive_us = tick.volume or rank.volume, at_us if now else rank.alive_us
     if tick.death is not None:
         rank.death, rank.died_us = tick.death, at_us - tick.death.age_us
+    rank.modules = tick.modules or rank.modules
+    rank.regions = RegionTimes(tick.regions.of_us, tick.regions.totals) if tick.regions else rank.regions
     readings.fold_stream(rank, tick)
     rank.allocator_mb = tick.allocator_mb or rank.allocator_mb
     for sync in [*tick.entered, now.sync] if now and now.sync else tick.entered:

@@ -17,7 +17,7 @@ from ..findings.diagnose import Diagnosis
 from ..model.snapshot import Snapshot
 from ..model.tally import Parts
 from ..model.training_steps import HeardSteps, plain_lengths_us
-from . import report, units
+from . import diff_inside, report, units
 
 BLOCKS = 10
 _MIN_BLOCKS = 3
@@ -174,6 +174,7 @@ def compare(before: Run, after: Run, limit: float | None = None) -> dict[str, An
         "gate": None if limit is None else _gate(changes, limit),
         **changes,
         "parts": {name: _change(before.estimate(name), after.estimate(name)) for name in Parts._fields},
+        **diff_inside.changes(before.final.snapshot, after.final.snapshot),
         "findings": {
             "gone": [report.finding(each) for name, each in earlier.items() if name not in later],
             "new": [report.finding(each) for name, each in later.items() if name not in earlier],
@@ -234,6 +235,7 @@ def _lines(diff: dict[str, Any]) -> Iterator[str]:
     yield "  The same step, with its pauses apart:"
     yield from (_row(name.removesuffix("_step"), diff[name]) for name in ("training_step", "evaluation", "pauses"))
     yield ""
+    yield from diff_inside.lines(diff)
     for key, label in (("gone", "Gone"), ("new", "New"), ("kept", "Still there")):
         for each in diff["findings"][key]:
             cost = f" ({each['cost']:.0%})" if each["cost"] else ""
