@@ -29,7 +29,7 @@ def wrong_clock(folder, seconds):
     """The environment of a node whose wall clock is off."""
     folder.mkdir()
     (folder / "sitecustomize.py").write_text(_WRONG_CLOCK.format(seconds=seconds))
-    return {"PYTHONPATH": str(folder)}
+    return {"PYTHONPATH": os.pathsep.join(filter(None, (str(folder), os.environ.get("PYTHONPATH"))))}
 
 
 class Sshd:

@@ -57,7 +57,10 @@ class Publisher:
         self._finishing = False
         self._problem: str | None = None
         self._thread = threading.Thread(target=self._run, daemon=True)
-        self._thread.start()
+        try:
+            self._thread.start()
+        except RuntimeError as error:  # the job has used up the limit on threads
+            self._problem = f"{error}."
 
     def hear(self, diagnosis: Diagnosis, updated_us: int) -> None:
         self._latest = diagnosis, updated_us
@@ -66,7 +69,8 @@ class Publisher:
     def finish(self) -> None:
         self._finishing = True
         self._wake.set()
-        self._thread.join(_AT_EXIT_S)
+        if self._thread.is_alive():
+            self._thread.join(_AT_EXIT_S)
         if self._thread.is_alive():
             say(f"{self._name} has stalled, and is left as it is.")
         elif self._problem:
