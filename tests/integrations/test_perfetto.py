@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -50,15 +51,16 @@ def test_every_slice_of_a_real_job_loads_on_its_track(sandbox):
     assert ("rank 1 on node1", "loader 0 worker 1", "fetching") in seconds
 
 
-def test_gpu_readings_load_as_counters(sandbox):
-    node = GeneratedNode()
+def test_gpu_readings_load_as_counters_and_any_name_as_text(sandbox):
+    node, name = GeneratedNode(), 'é "}]\\'
     recorder = Recorder(Writer(sandbox.folder / "run", node.name, 1 << 40), Model())
     for tick in node.ticks(5):
-        recorder.take(tick)
+        recorder.take(replace(tick, job=tick.job and replace(tick.job, id=name)))
     recorder.writer.close(60)
     counters = (
         "select name, count(*) as count from counter join counter_track on track_id = counter_track.id group by 1"
     )
-    _, complaints, found = load(sandbox, sandbox.folder / "run", ("name, value", COMPLAINTS), ("name, count", counters))
-    assert complaints == []
+    queries = ("name, value", COMPLAINTS), ("name, count", counters), ("name", "select name from process where pid = 1")
+    _, complaints, found, job = load(sandbox, sandbox.folder / "run", *queries)
+    assert (complaints, job) == ([], [[name]])
     assert dict(found) == {f"node1 GPU {gpu} {name}": 5 for gpu in range(8) for name in ("utilisation %", "power W")}

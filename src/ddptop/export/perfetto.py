@@ -27,7 +27,8 @@ _TRACKS_PER_RANK = 1 << 12
 def write_perfetto(out: TextIO, final: Snapshot, events: Iterable[object]) -> None:
     out.write('{"displayTimeUnit":"ms","traceEvents":[\n')
     for index, event in enumerate(_Tracks(final).events(events)):
-        out.write((",\n" if index else "") + json.dumps(event, separators=(",", ":")))
+        # Perfetto loses its place at a string that ends in an escaped backslash.
+        out.write((",\n" if index else "") + json.dumps(event, separators=(",", ":")).replace(r"\\", r"\u005c"))
     out.write("\n]}\n")
 
 
