@@ -147,11 +147,16 @@ def _parser() -> argparse.ArgumentParser:
     diff.add_argument("before", metavar="BEFORE")
     diff.add_argument("after", metavar="AFTER")
     _add_json(diff)
+    diff.add_argument(
+        "--fail-if-slower", type=_share, metavar="PERCENT", help="exit 1 if AFTER is slower by more than this, as in 10"
+    )
 
-    export = command("export", "write a recording as one HTML page, a Perfetto timeline, or CSV")
+    export = command("export", "write a recording as one HTML page or CSV, or for Perfetto, Prometheus or TensorBoard")
     export.add_argument("path", metavar="PATH")
-    export.add_argument("--format", required=True, choices=("html", "perfetto", "csv"))
-    export.add_argument("-o", "--output", required=True, metavar="FILE", help="a file, or - for standard output")
+    export.add_argument("--format", required=True, choices=("html", "perfetto", "csv", "prometheus", "tensorboard"))
+    export.add_argument(
+        "-o", "--output", required=True, metavar="FILE", help="a file, - for standard output, or TensorBoard's folder"
+    )
     _add_attempt(export)
 
     doctor = command("doctor", "say what works on this host, and how to mend the rest")
@@ -208,6 +213,16 @@ def _add_launch_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--end-hung-after", type=_duration, metavar="TIME", help="end a job that has hung this long, with exit code 75"
     )
+    parser.add_argument(
+        "--metrics-file", type=_path, metavar="PATH", help="keep Prometheus metrics in this .prom file or folder"
+    )
+    parser.add_argument("--tensorboard", type=_path, metavar="DIR", help="write TensorBoard events to DIR/ddptop")
+
+
+def _path(text: str) -> str:
+    if text in ("", "-"):
+        raise argparse.ArgumentTypeError(f"{text!r} will not do: give a path")
+    return text
 
 
 def _command(text: str) -> list[str]:
@@ -224,7 +239,7 @@ def _command(text: str) -> list[str]:
 
 
 def _quantity(text: str, units: dict[str, int], least: float, example: str) -> float:
-    found = re.fullmatch(r"(\d+(?:\.\d+)?) ?([a-z]?)(?:i?b)?", text.lower())
+    found = re.fullmatch(r"(\d+(?:\.\d+)?) ?([a-z%]?)(?:i?b)?", text.lower())
     if found is None or found[2] not in units or float(found[1]) * units[found[2]] < least:
         raise argparse.ArgumentTypeError(f"{text!r} will not do: give {example}")
     return float(found[1]) * units[found[2]]
@@ -236,6 +251,10 @@ def _size(text: str) -> int:
 
 def _duration(text: str) -> float:
     return _quantity(text, {"": 1, "s": 1, "m": 60, "h": 3600}, 1, "a time of 1s or more, such as 90s or 10m")
+
+
+def _share(text: str) -> float:
+    return _quantity(text, {"": 1, "%": 1}, 0, "a percentage, such as 20 or 20%") / 100
 
 
 def _ranks(text: str) -> list[int]:
