@@ -138,7 +138,7 @@ class Sandbox:
         return process
 
     def report_when(self, condition, target="job", what="the report"):
-        return until(lambda: condition(report := self.report(target)) and report, what, every_s=0.7)
+        return until(lambda: condition(report := self.report(target)) and report, what, every_s=1)
 
     def read(self, name):
         return (self.folder / name).read_text(errors="replace")

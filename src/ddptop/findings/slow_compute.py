@@ -86,7 +86,8 @@ def _one_rank(snapshot: Snapshot, cost: Slowdown, culprits: list[int], typical: 
         )
     in_module, its_forward, of_module = _module(snapshot, worst, typical, (sum(own_us) - sum(usual_us)) / steps)
     detail += f"{words.at(where, ', mostly at ')}.{in_module}"
-    where = where or its_forward
+    if where is None and (snapshot.ended or snapshot.ranks[worst].facts.on_device):  # no sample will give a finer line
+        where = its_forward
     larger = 2 * tallies[worst].events[causes.IMBALANCE] > 1.6 * tallies[worst].events[causes.STRAGGLE]
     return Finding(
         "slow-compute",

@@ -23,7 +23,7 @@ from .guard import Guard, guarded, wrap
 from .imports import after_import
 from .layers import schedule
 from .loop import begin_run, count_backward, loop, note_loss, take_batch
-from .modules import INNER, wrap_modules
+from .modules import INNER, deaf, wrap_modules
 from .rank import rank
 from .responder import calling_line, frames_of, outside_torch
 from .switches import Anomaly
@@ -69,7 +69,7 @@ _explain_shortfall = guarded("finding unused parameters", Marker.explain_shortfa
 
 
 def install() -> None:
-    rank.resets.append(_state.reset)
+    rank.resets += [_state.reset, deaf.clear]
     wrap_modules(Guard("timing forward"), layers.heard, _enter_forward, _leave_forward)
     wrap("timing backward", private.RUN_BACKWARD, _enter_backward, _leave_backward)
     optimizer = Guard("timing the optimizer and counting steps")
@@ -161,6 +161,8 @@ def _enter_forward(model: int, module: Any, args: Args, kwargs: object) -> Token
         layers.turn()
     if schedule.step is not None:
         layers.enter(module, model)
+    else:
+        deaf.append(None)
     return phase, model
 
 
@@ -190,6 +192,7 @@ def _leave_forward(token: Token, result: Any) -> None:
     if token is INNER:
         return
     phase, model = token
+    deaf.clear()
     with private.unobserved():
         _state.has_loss = not result.ndim if type(result) is Tensor else _holds_loss(result)
     if rank.steps or rank.has_loader or model != _state.first_model:
@@ -270,6 +273,7 @@ def _enter_optimizer(optimizer: object, args: object, kwargs: object) -> None:
         _state.optimizer_depth = 0  # a step that raised never left
     if rank.phase == HOST or (rank.phase == FORWARD and not _state.optimizer_depth):
         _state.before_optimizer = rank.phase
+        deaf.clear()  # a module may hold the whole step, and the optimizer's closure call another
         if rank.steps % _SYNC_CHECK_EVERY == 1 and gradients.uses:
             _check_sync(optimizer)
         rank.resume(OPTIMIZER)
