@@ -29,6 +29,16 @@ def test_in_order_is_offered_where_torch_has_it(version, offered):
     assert ("the samples that are slow" in fix, "in_order=False" in fix) == (True, offered)
 
 
+@pytest.mark.parametrize(("free_cores", "said"), [(0.0, "More workers will not help"), (4.0, "set num_workers")])
+def test_idle_workers_on_a_crowded_host_are_not_to_be_multiplied(free_cores, said):
+    ticks = list(open_recording(FIXTURES / "scorecard" / "io-bound").ticks(0))
+    for tick in ticks:
+        tick.host = tick.host._replace(free_cores=free_cores)
+        for loader in (each for rank in tick.ranks for each in rank.loaders):
+            loader.fetch_us = [us // 4 for us in loader.fetch_us]
+    assert said in only_fix(ticks)
+
+
 def saving(savers, backend):
     """Two ranks, of which these save for half of each second."""
     facts = [RankFacts(rank, world_size=2, groups=[Group(1, "0", [(0, 1)], backend)]) for rank in range(2)]

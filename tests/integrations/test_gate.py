@@ -62,6 +62,7 @@ def test_a_pause_in_every_other_step_is_a_part_of_training(equal):
         (("stalls-fixed", "format-1"), "20%", 1, "The gate of 20% fails: a step without evaluation takes 138% more"),
         (("scorecard/plain", "scorecard/one-long-stall"), "10", 0, "but that is within the noise"),
         (("scorecard/shards", "scorecard/split-stream"), "10", 0, "The gate of 10% passes."),
+        (("scorecard/plain", "scorecard/missing-rank"), "10", 1, "fails: the later run has a hang"),
         (("stalls-fixed", "format-1"), "much", 2, "give a percentage"),
     ],
 )

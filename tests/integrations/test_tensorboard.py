@@ -14,7 +14,8 @@ import ddptop
 from ddptop.export.tensorboard import EventFolder
 from ddptop.findings.diagnose import diagnose
 from ddptop.model.model import Model
-from ddptop.wire.samples import Volume
+from ddptop.wire import codes
+from ddptop.wire.samples import Now, Volume
 
 PARTS = ("compute", "comm", "data_wait", "peer_wait", "host")
 
@@ -69,6 +70,20 @@ def test_a_running_job_has_its_throughput_and_each_attempt_a_run_of_its_own(tmp_
             ("tokens_per_s", 160 * steps_per_s),
         ):
             assert by_step(events, tag)[job.steps] == pytest.approx(wanted, rel=0.03)
+
+
+def test_a_tear_down_is_no_pause(tmp_path):
+    *run, last = Run(Job(data=2, steps=200)).ticks()
+    idle = [replace(each, now=Now(codes.HOST, 4_000_000, (0,))) for each in last.ranks]
+    ending = [replace(last, at_us=last.at_us + 4_000_000, ranks=idle, end=None)]
+    ending.append(replace(last, at_us=last.at_us + 5_000_000, ranks=[replace(each, spans=[]) for each in last.ranks]))
+    folder, model = EventFolder(str(tmp_path)), Model()
+    for tick in run + ending:
+        model.apply(tick)
+        folder.write(diagnose(model.snapshot()), tick.at_us)
+    events = read(tmp_path / "ddptop")
+    assert max(by_step(events, "share/host").values()) < 0.2
+    assert not [tag for tag in events.Tags()["scalars"] + events.Tags()["tensors"] if "host-pause" in tag]
 
 
 def test_a_findings_words_are_not_read_as_markdown(tmp_path):

@@ -35,7 +35,7 @@ def run(options: argparse.Namespace) -> int:
     except BrokenPipeError:
         raise
     except OSError as error:
-        raise UserError(f"cannot write {options.output}: {error.strerror}. Choose another file with -o.") from error
+        raise UserError(f"cannot write {options.output}: {error.strerror}. Choose another path with -o.") from error
     for notice in cursor.archive.notices:
         print(f"ddptop: {notice}", file=sys.stderr)
     return 0

@@ -143,7 +143,7 @@ def _parser() -> argparse.ArgumentParser:
     profile.add_argument("--ranks", type=_ranks, default=[], metavar="R,...", help="which, as in 0,4-7 (default all)")
     _add_hosts(profile)
 
-    diff = command("diff", "compare two runs: did the fix work?")
+    diff = command("diff", "compare two runs, to see whether a fix worked")
     diff.add_argument("before", metavar="BEFORE")
     diff.add_argument("after", metavar="AFTER")
     _add_json(diff)

@@ -39,10 +39,21 @@ class Events:
 
     def __init__(self) -> None:
         self._begun = False
+        self._held: Diagnosis | None = None
         self._last: Snapshot | None = None
         self._told: set[object] = set()
 
     def write(self, out: BinaryIO, diagnosis: Diagnosis) -> None:
+        """Events cannot be taken back, and only a further step shows that a pause was not the tear-down."""
+        held, stuck = self._held, diagnosis.state in ("hung", "failed")
+        stepped = held is None or _steps(diagnosis.snapshot) > _steps(held.snapshot)
+        if held is not None and (stepped or stuck):
+            self._write(out, held)
+        if stuck or diagnosis.snapshot.ended:
+            self._write(out, diagnosis)
+        self._held = diagnosis if stepped else held
+
+    def _write(self, out: BinaryIO, diagnosis: Diagnosis) -> None:
         snapshot, records = diagnosis.snapshot, RecordWriter(out)
         if not self._begun:
             records.write(Event(wall_time=snapshot.first_us / 1e6, file_version="brain.Event:2").SerializeToString())

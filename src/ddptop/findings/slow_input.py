@@ -21,6 +21,7 @@ from .slowdown import Slowdown
 _SLOW_FACTOR = 4
 _SLOW_FLOOR_US = 30_000
 _FREE_CORE = 0.5
+_MOSTLY_IDLE = 0.3
 _HAS_IN_ORDER = (2, 6)
 _THROUGHPUT = ("io-bound", "too-few-workers", "cpu-starved", None)
 _AS_SLOWLY = 0.85
@@ -64,8 +65,15 @@ class _Starved:
 
     @property
     def workers_idle(self) -> bool:
-        """Fetches are timed, and are too short to be what the ranks wait for."""
-        return self.usual_fetch_us is not None and self.total("fetch_us") < 0.6 * self.total("wait_us")
+        """Fetches are timed, and are too short to be what the ranks wait for.
+
+        On a crowded host, batches that were made in good time are slow to come over.
+        """
+        _, loader, tally = self.members[0]
+        in_good_time = self.crowded and tally.fetch_us < _MOSTLY_IDLE * (loader.facts.num_workers or 0) * tally.pass_us
+        return self.usual_fetch_us is not None and (
+            in_good_time or self.total("fetch_us") < 0.6 * self.total("wait_us")
+        )
 
     @property
     def batch_us(self) -> float:
@@ -78,6 +86,10 @@ class _Starved:
     def free_cores(self) -> float | None:
         node = self.snapshot.nodes.get(self.members[0][0].node)
         return node.free_cores if node else None
+
+    @property
+    def crowded(self) -> bool:
+        return self.free_cores is not None and self.free_cores < _FREE_CORE
 
     def mostly_in(self, role: str) -> bool:
         """Whether that is where the rank itself was seen, for most of its time in the loader."""
@@ -285,7 +297,7 @@ def _late_workers(starved: _Starved) -> list[int]:
 def _explain(starved: _Starved, cause: str | None, workers: list[int], where: Frame | None) -> tuple[str, str]:
     rank, loader, tally = starved.members[0]
     facts, fetch_us = loader.facts, max(1, starved.total("fetch_us"))
-    free = starved.free_cores
+    free, crowded = starved.free_cores, starved.crowded
     cores = "" if free is None else f"; {free:.1f} cores are free" if free < 10 else f"; {free:.0f} cores are free"
     per_batch_us = tally.wait_us / max(1, tally.batches) if cause == "no-workers" else starved.mean_fetch_us
     # A GPU works through its queue while the host loads, so up to a step of the load goes unseen.
@@ -294,7 +306,6 @@ def _explain(starved: _Starved, cause: str | None, workers: list[int], where: Fr
     takes = f"{words.duration(per_batch_us)} a batch"
     mostly = words.at(where, ", mostly at ")
     if cause == "no-workers":
-        crowded = free is not None and free < _FREE_CORE
         helps = " if loading mostly waits. No core is free, so if it computes, preprocess once" if crowded else cores
         loads = "one thread loads all the" if facts.relayed else "the rank loads its own"
         return (
@@ -323,7 +334,8 @@ def _explain(starved: _Starved, cause: str | None, workers: list[int], where: Fr
         return (
             f"The time goes into taking batches over from the workers{f', each as {facts.leaves:,} objects' * many}.",
             f"More workers will not help. Pack each batch into a few large tensors, in {settings.collate(facts)}."
-            + " Tensors cross in shared memory, and all else is pickled." * (not many),
+            + " Tensors cross in shared memory, and all else is pickled." * (not many)
+            + " If it is so already, give the job more cores: none is free." * (crowded and not many),
         )
     if cause == "slow-samples":
         return _slow_samples(starved, workers, where)
@@ -368,6 +380,11 @@ def _explain(starved: _Starved, cause: str | None, workers: list[int], where: Fr
         return (
             f"The workers keep up, and each batch takes {words.duration(each_us)} to come over from them.",
             "More workers will not help. Use larger batches.",
+        )
+    if crowded:
+        return (
+            f"The workers keep up, and each batch takes {words.duration(each_us)} to come over. No core is free.",
+            "More workers will not help. Give the job more cores, or press s for stacks.",
         )
     return (
         f"The workers take only {takes}, and no stack of the rank shows yet where the rest goes.",

@@ -142,8 +142,10 @@ def _decides(row: dict[str, Any], step: dict[str, Any]) -> bool:
     return abs(row["change"] or 0) > (_LEAST if row["change_ms"] * step["change_ms"] > 0 else 2 * _LEAST)
 
 
-def _gate(changes: dict[str, dict[str, Any]], limit: float) -> dict[str, Any]:
+def _gate(changes: dict[str, dict[str, Any]], limit: float, after: Diagnosis) -> dict[str, Any]:
     """How much a job evaluates is its owner's choice, so that fails no run. Nor does work moved out of pauses."""
+    if fatal := [each.code for each in after.findings if each.code in ("crash", "hang") and each.reaches("warning")]:
+        return {"limit": limit, "failed": True, "by": fatal[0]}
     whole = changes["without_evaluation"]
     gained = whole["beyond_noise"] and whole["change_ms"] < 0
     names = ["without_evaluation"] if gained else ["training_step", "without_evaluation"]
@@ -171,7 +173,7 @@ def compare(before: Run, after: Run, limit: float | None = None) -> dict[str, An
         "after": _describe(after),
         "verdict": verdict,
         "verdict_by": by,
-        "gate": None if limit is None else _gate(changes, limit),
+        "gate": None if limit is None else _gate(changes, limit, after.final),
         **changes,
         "parts": {name: _change(before.estimate(name), after.estimate(name)) for name in Parts._fields},
         **diff_inside.changes(before.final.snapshot, after.final.snapshot),
@@ -221,7 +223,8 @@ def _lines(diff: dict[str, Any]) -> Iterator[str]:
     if (gate := diff["gate"]) and gate["failed"] is not None:
         outcome = f"The gate of {100 * gate['limit']:g}% {'fails' if gate['failed'] else 'passes'}"
         doubt = "" if gate["failed"] else ", but that is within the noise. Longer runs would tell"
-        yield f"{outcome}: {_in_words(diff, gate['by'])}{doubt}." if gate["by"] else f"{outcome}."
+        why = _in_words(diff, gate["by"]) if gate["by"] in _STEPS else f"the later run has a {gate['by']}"
+        yield f"{outcome}: {why}{doubt}." if gate["by"] else f"{outcome}."
     yield ""
     for label, run in (("Before", before), ("After", after)):
         size = units.number(run["world_size"])
