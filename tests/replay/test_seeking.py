@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 from generated_job import STALLED_AT, GeneratedNode
-from harness import FIXTURES
+from harness import FIXTURES, SOAK
 
 from ddptop.findings.diagnose import diagnose
 from ddptop.model.model import Model
@@ -68,7 +68,7 @@ def assert_seeking_equals_playing(folder, every):
 
 
 def test_seeking_gives_the_screen_that_playing_does(folder):
-    assert_seeking_equals_playing(folder, every=3)
+    assert_seeking_equals_playing(folder, every=3 if SOAK else 7)
 
 
 def test_so_it_does_in_a_real_job():
@@ -78,7 +78,7 @@ def test_so_it_does_in_a_real_job():
 def test_so_it_does_with_two_nodes(tmp_path):
     for index in range(2):
         record(tmp_path, 120, index=index, nodes=2)
-    assert_seeking_equals_playing(tmp_path, every=7)
+    assert_seeking_equals_playing(tmp_path, every=7 if SOAK else 19)
 
 
 def test_incidents_and_steps_are_reached_with_the_stacks_of_that_moment(folder):

@@ -83,6 +83,23 @@ def connect(sandbox):
     return connection
 
 
+def test_ranks_that_swap_their_guessed_numbers_begin_no_attempt(sandbox):
+    script = (
+        "import os, time, torch, torch.distributed as dist\n"
+        "def main(index):\n"
+        "    while index and not os.path.exists('go'): time.sleep(0.05)\n"
+        "    dist.init_process_group('gloo', 'file://' + os.path.abspath('store'), rank=1 - index, world_size=2)\n"
+        "    for relu in [torch.nn.ReLU()] * 3: relu(torch.ones(1)), dist.barrier()\n"
+        "torch.multiprocessing.start_processes(main, (), 2, start_method='fork')\n"
+    )
+    run = sandbox.start(python("-c", script))
+    sandbox.report_when(lambda report: report["ranks"])
+    (sandbox.folder / "go").touch()
+    assert run.wait(PATIENCE_S) == 0
+    report = sandbox.report(sandbox.recording())
+    assert (report["job"]["attempt"], [rank["steps"] for rank in report["ranks"]]) == (0, [3, 3])
+
+
 def test_the_collector_is_killed_then_stopped(sandbox, finish):
     run = training(sandbox)
     assert_view_moves(sandbox)

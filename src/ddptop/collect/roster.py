@@ -20,6 +20,7 @@ class Roster:
         self._folder = folder
         self._processes: dict[int, ProbedRank] = {}
         self._refused: set[int] = set()
+        self._begun = False  # some rank had, by the last tick
 
     def poll(self) -> None:
         for name in self._names(ring.RANK.suffix, ".failed"):
@@ -62,18 +63,27 @@ class Roster:
 
     def settle(self) -> None:
         """Give new processes their ranks. A rank that changes hands, as in a restart, begins an attempt."""
+        self._reseat()
+        self._begun = any(each.has_begun for each in self.ranks.values())
+
+    def _reseat(self) -> None:
         seated = {each.pid for each in self.ranks.values()}
         waiting = [each for each in self._processes.values() if each.pid not in seated and each.facts.torch]
         renumbered = any(each.claims.rank not in (None, number) for number, each in self.ranks.items())
         if not waiting and not renumbered:
             return
-        running = [each for each in self.ranks.values() if not each.gone and each.meter.alive()]
+        running = [each for each in self.ranks.values() if not each.gone and (not self._begun or each.meter.alive())]
         if any(each.claims.rank is not None for each in running):
             # A rank's own helper inherits RANK, and may run a model, but it is no rank.
             waiting = [each for each in waiting if each.claims.joined or each.claims.rank not in (None, *self.ranks)]
         seats = _seat([*running, *waiting])
         moved = any(each.pid in seated and self.ranks.get(number) is not each for number, each in seats.items())
-        if moved or any(self.ranks.get(number, each) is not each for number, each in seats.items()):
+        # Those of mp.spawn have guessed numbers in the rendezvous, and may swap them while no time is on record.
+        swapped = (
+            not self._begun and seats.keys() >= self.ranks.keys() and seated <= {each.pid for each in seats.values()}
+        )
+        taken = any(self.ranks.get(number, each) is not each for number, each in seats.items())
+        if (moved or taken) and not swapped:
             if not self._drained():
                 return
             self.attempt += 1
