@@ -8,14 +8,23 @@ from harness import finding, forking, line_of, printed
 from score_cases import FOLDER
 
 LIFE, DECAY = Path(__file__).with_name("life_job.py"), FOLDER / "developed" / "startup_layers_decay.py"
+# As on a loaded machine, the collector loses its core in the middle of the first ticks.
+HELD_UP = """
+import sys, time
+if "collect" in sys.orig_argv:
+    from ddptop.collect.probed import ProbedRank
+    tick = ProbedRank.tick
+    ProbedRank.tick = lambda rank, *arguments: time.sleep(0.5 * (rank.steps < 40)) or tick(rank, *arguments)
+"""
 
 
 def test_the_parts_add_up_over_all_attempts_and_agree_with_the_jobs_own_watch(sandbox):
     began = time.monotonic()
-    first = sandbox.record(forking(LIFE, "busy"))["job"]
+    (sandbox.folder / "sitecustomize.py").write_text(HELD_UP)
+    first = sandbox.record(forking(LIFE, "busy"), env={"PYTHONPATH": str(sandbox.folder)})["job"]
     evaluation_s, saving_s = map(float, printed(sandbox.last.stdout)[0].split())
     assert first["training_seconds"] == pytest.approx({"evaluation": evaluation_s, "checkpoints": saving_s}, rel=0.25)
-    assert first["samples_per_s"] == pytest.approx(2 * 4 * 120 / first["seconds"]["training"], rel=0.1)
+    assert first["samples_per_s"] == pytest.approx(2 * 4 * 120 / first["seconds"]["training"], rel=0.05)
     assert first["tokens_per_s"] == pytest.approx(16 * first["samples_per_s"], rel=0.01)
     assert first["goodput"] * first["seconds"]["wall"] >= 120 * 0.02
     assert first["goodput"] * first["seconds"]["wall"] <= first["seconds"]["training"] - 0.8 * (evaluation_s + saving_s)

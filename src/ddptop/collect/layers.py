@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from collections import defaultdict, deque
 from dataclasses import dataclass
 from statistics import median_low
@@ -74,12 +73,18 @@ class RegionReader:
         self._slices: set[tuple[int, int, int]] = set()
 
     def read(self, board: list[tuple[int, int, int]], regions: int, of_ns: int) -> RegionTimes:
-        now_ns, before, self._slices = time.monotonic_ns(), self._slices, set(board[MAX_REGIONS:])
+        """Its slices have the moment at which they began, until `aged` is given the tick's."""
+        before, self._slices = self._slices, set(board[MAX_REGIONS:])
         new = sorted(
             (each for each in self._slices - before if each[1] and each[0] < regions), key=lambda each: each[1]
         )
         return RegionTimes(
             of_ns // 1000,
             [(calls, timed, ns // 1000) for calls, timed, ns in board[:regions]],
-            [(region, (now_ns - began_ns) // 1000, ns // 1000) for region, began_ns, ns in new],
+            [(region, began_ns // 1000, ns // 1000) for region, began_ns, ns in new],
         )
+
+
+def aged(regions: RegionTimes, at_ns: int) -> RegionTimes:
+    slices = [(region, max(0, at_ns // 1000 - began_us), us) for region, began_us, us in regions.slices]
+    return RegionTimes(regions.of_us, regions.totals, slices)

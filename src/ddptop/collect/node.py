@@ -74,12 +74,13 @@ class Node:
         if self.roster.attempt != attempt:
             self._ticks = 0
         full = self._ticks % _FACTS_EVERY == 0 or self._ticks == 1 or end is not None
-        tick = Tick(self._job.node, self._epoch_us + time.monotonic_ns() // 1000, self.roster.attempt, end=end)
+        at_ns = time.monotonic_ns()  # every age in the tick counts back from this, however long it takes to make
+        tick = Tick(self._job.node, self._epoch_us + at_ns // 1000, self.roster.attempt, end=end)
         tick.job = self._facts if full else None
         tick.host = self._host.reading(rank.pid for rank in self.roster.ranks.values())
-        self._add_ranks(tick, full, detailed or self._ticks % _WORKERS_EVERY == 0)
+        self._add_ranks(tick, at_ns, full, detailed or self._ticks % _WORKERS_EVERY == 0)
         with Contained(self._failures, "taking stacks"):
-            self._add_stacks(tick)
+            self._add_stacks(tick, at_ns)
         with Contained(self._failures, "reading the GPUs"):
             notices = {**notices, **self._add_gpus(tick, full)}
         with Contained(self._failures, "measuring the workers' memory"):
@@ -101,21 +102,21 @@ class Node:
         self._ticks += 1
         return tick
 
-    def _add_ranks(self, tick: Tick, full: bool, detailed: bool) -> None:
+    def _add_ranks(self, tick: Tick, at_ns: int, full: bool, detailed: bool) -> None:
         repeat, self._repeat = self._repeat, set()
         killed_for_memory = self._host.killed_for_memory()
         for number, rank in list(self.roster.ranks.items()):
             try:
-                tick.ranks.append(rank.tick(number, detailed))
+                tick.ranks.append(rank.tick(number, at_ns, detailed))
             except ring.DamagedRing as error:
                 assert isinstance(self.roster, Roster)
                 self.roster.refuse(rank.pid, error)
                 continue
-            tick.stacks += rank.stall_stacks()
+            tick.stacks += rank.stall_stacks(at_ns)
             if isinstance(rank, ProbedRank):
                 with Contained(self._failures, "following a rank's start and end"):
                     self._add_start_up(rank)
-                    tick.ranks[-1].death = self._new_death(rank, tick.end, killed_for_memory)
+                    tick.ranks[-1].death = self._new_death(rank, at_ns, tick.end, killed_for_memory)
                 tick.sampled += rank.open_paths.take(number)
             if full or rank.facts_changed or number in repeat:
                 tick.facts.append(copy.copy(rank.facts))
@@ -132,9 +133,9 @@ class Node:
             rank.facts.start_up = self._start_up.split(rank.pid, rank.claims.began, born_ns, launched_ns, rank.sources)
             rank.facts_changed = True
 
-    def _new_death(self, rank: ProbedRank, end: End | None, killed_for_memory: bool) -> Death | None:
+    def _new_death(self, rank: ProbedRank, at_ns: int, end: End | None, killed_for_memory: bool) -> Death | None:
         told = self._deaths.get(rank.pid)
-        if (told and told.exit_code is not None and not end) or (death := rank.death()) is None:
+        if (told and told.exit_code is not None and not end) or (death := rank.death(at_ns)) is None:
             return None
         if death.exit_code is None and end and end.exit_code is not None:
             by_a_shell = end.exit_code > 128 and rank.pid != self._job.pid and len(self.roster.ranks) == 1
@@ -144,8 +145,8 @@ class Node:
         self._deaths[rank.pid] = replace(death, age_us=0)
         return death if self._deaths[rank.pid] != told else None
 
-    def _add_stacks(self, tick: Tick) -> None:
-        for sample in self.stacks.take():
+    def _add_stacks(self, tick: Tick, at_ns: int) -> None:
+        for sample in self.stacks.take(at_ns):
             if isinstance(sample, Stack):
                 tick.stacks.append(sample)
             elif isinstance(sample, Lines):

@@ -32,7 +32,7 @@ from . import deaths, procfs
 from .folding import Folder
 from .frames import Sources
 from .frameworks import framework_of
-from .layers import RecentSteps, RegionReader, TimedStep
+from .layers import RecentSteps, RegionReader, TimedStep, aged
 from .loop import TrainingLoop
 from .open_paths import OpenPaths
 from .posted import Claims, Device, LoaderQueues, Queues, Site, convert
@@ -185,7 +185,7 @@ class ProbedRank(RankProcess):
             regions.slices[:0] = self._regions.slices if self._regions else ()
             self._regions = regions
 
-    def now(self) -> Now | None:
+    def now(self, at_ns: int) -> Now | None:
         if self._slot is None or self.gone:
             return None
         since_ns, phase, began_ns = self._slot[:3]
@@ -196,7 +196,7 @@ class ProbedRank(RankProcess):
                 phase = codes.OPTIMIZER  # which stands for all of the GPU's work between steps
         if self.input_stall and self.input_stall[0] == self._slot[0] and phase == codes.HOST:
             phase, (loader, worker) = codes.DATA, self._source_of_stall()
-        for_us = max(0, time.monotonic_ns() - since_ns) // 1000
+        for_us = max(0, at_ns - since_ns) // 1000
         # Before the first batch or forward there are no totals, which the empty tuple says.
         open_us = _durations(self._slot[_TOTALS], self._last[_TOTALS]) or (0,)
         open_us = self._folding.with_held_time(open_us) if began_ns else ()
@@ -220,13 +220,13 @@ class ProbedRank(RankProcess):
         most = max(every, key=lambda each: each.number / max(1, each.limit))
         return most._replace(kept_at=self.loop.keeps_batch_at()) if most is own and own.shared_memory else most
 
-    def tick(self, number: int, detailed: bool) -> RankTick:
+    def tick(self, number: int, at_ns: int, detailed: bool) -> RankTick:
         usage = self.meter.usage()
         if usage is procfs.GONE and not self.gone:
             self._bury()
         self._keep(None)
         spans, self._spans = self._spans, []
-        now = self.now()
+        now = self.now(at_ns)
         waited_us = sum([sum(span.us[codes.DATA : codes.EPOCH_START + 1]) for span in spans if span.loader >= 0])
         if now is not None and now.phase in codes.DATA_PHASES:
             waited_us += now.for_us
@@ -241,10 +241,11 @@ class ProbedRank(RankProcess):
         files = self._open_files() if now else None
         counts, entered = (self.steps, self.batches), list(self._folding.entered.values())
         tick = RankTick(number, *counts, spans, now, usage, loaders, self._allocator_mb, stream, entered, files, volume)
-        tick.modules, tick.regions, self._modules, self._regions = self._modules, self._regions, None, None
+        tick.modules, tick.regions = self._modules, self._regions and aged(self._regions, at_ns)
+        self._modules = self._regions = None
         return tick
 
-    def death(self) -> Death | None:
+    def death(self, at_ns: int) -> Death | None:
         """Once it has gone, or an error has ended its script. The exit code may be known only later."""
         raised, phase = self.claims.raised, self._slot[1] if self._slot else codes.HOST
         if raised and not raised.fatal and (not self._slot or raised.progress != self._slot[ring.STEPS - 1]):
@@ -256,7 +257,7 @@ class ProbedRank(RankProcess):
         frames = deaths.last_stack(self._folder, self.pid, self.sources)
         if not frames and phase == codes.FORWARD and self.claims.training_sites and not self.claims.inference_sites:
             frames = self.sources.stack(self.claims.training_sites[-1])
-        age_us = (time.monotonic_ns() - (raised.at_ns if raised else self._gone_ns)) // 1000
+        age_us = max(0, at_ns - (raised.at_ns if raised else self._gone_ns)) // 1000
         error = deaths.cleaned(raised.error, self.sources) if raised else None
         return Death(self._exit_code, error, bool(raised and raised.fatal), phase, frames, age_us=age_us)
 
@@ -278,7 +279,7 @@ class ProbedRank(RankProcess):
         self.poll()
         self._keep(None)
         self._spans += self._folding.cut()
-        now = self.now()
+        now = self.now(self._glanced_ns)
         if now is not None and any(now.open_us):
             self._spans.append(Span(now.open_us))
         self.gone, self._gone_ns = True, time.monotonic_ns()

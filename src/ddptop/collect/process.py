@@ -98,8 +98,8 @@ class RankProcess(Process, ABC):
     def loaders(self) -> Mapping[int, HasWorkers]: ...
 
     @abstractmethod
-    def tick(self, number: int, detailed: bool) -> RankTick: ...
+    def tick(self, number: int, at_ns: int, detailed: bool) -> RankTick: ...
 
-    def stall_stacks(self) -> list[Stack]:
+    def stall_stacks(self, at_ns: int) -> list[Stack]:
         """Those that it has at hand."""
         return []

@@ -106,13 +106,13 @@ class Stacks:
             elif (taken := future.result()) is not None:
                 self._taken += taken if isinstance(taken, Sequence) else [taken]
 
-    def take(self) -> list[Sample]:
+    def take(self, at_ns: int) -> list[Sample]:
         self._gather()
         samples, self._taken = self._taken, []
         for sample in samples:
             if isinstance(sample, Stack) and sample.stall_age_us is not None and sample.age_us is not None:
-                now_us = time.monotonic_ns() // 1000  # the sampler left minus each moment there
-                sample.stall_age_us, sample.age_us = sample.stall_age_us + now_us, sample.age_us + now_us
+                at_us = at_ns // 1000  # the sampler left minus each moment there
+                sample.stall_age_us, sample.age_us = sample.stall_age_us + at_us, max(0, sample.age_us + at_us)
         return samples
 
     def finish(self, timeout_s: float) -> None:
@@ -124,8 +124,9 @@ class Stacks:
             process.kill()
 
     def _watch_for_stall(self, number: int, rank: ProbedRank) -> None:
-        stalled_s = (time.monotonic_ns() - rank.since_ns) / 1e9 if rank.since_ns and not rank.gone else 0.0
-        if rank.gpu_busy and (now := rank.now()) is not None:  # a host that waits for a moving GPU is not stalled
+        at_ns = time.monotonic_ns()
+        stalled_s = (at_ns - rank.since_ns) / 1e9 if rank.since_ns and not rank.gone else 0.0
+        if rank.gpu_busy and (now := rank.now(at_ns)) is not None:  # a host that waits for a moving GPU is not stalled
             stalled_s = min(stalled_s, now.for_us / 1e6)
         earlier_s, was_busy = self._stall_s.get(number, (0, None))
         if stalled_s < earlier_s or rank.gpu_busy != was_busy:
@@ -136,7 +137,7 @@ class Stacks:
         if stalled_s < _STALL_S:
             return
         first_s = 2.0 if (usual_s := rank.usual_step_s) is None else 3 * usual_s
-        if stalled_s < self._next_dump_s.get(number, first_s) or (now := rank.now()) is None:
+        if stalled_s < self._next_dump_s.get(number, first_s) or (now := rank.now(at_ns)) is None:
             return
         if now.phase == codes.BLOCKED:  # a victim, most likely, and there may be many
             if stalled_s < 1:

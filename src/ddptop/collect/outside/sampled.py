@@ -90,21 +90,21 @@ class SampledRank(RankProcess):
         if self._burst is None and not self.gone and time.monotonic_ns() >= self._retry_ns:
             self._burst = in_thread(self._sample)
 
-    def tick(self, number: int, detailed: bool) -> RankTick:
+    def tick(self, number: int, at_ns: int, detailed: bool) -> RankTick:
         usage = self.meter.usage()
         self.gone = usage is procfs.GONE
         if self.gone:
             self._close_run(self._through_ns)
-        self._stopped_ns = (self._stopped_ns or time.monotonic_ns()) if usage.state in "Tt" else 0
+        self._stopped_ns = (self._stopped_ns or at_ns) if usage.state in "Tt" else 0
         self._describe()
         spans, self._spans = self._spans, []
-        return RankTick(number, spans=spans, now=self._now(), usage=usage, loaders=self.workers.ticks())
+        return RankTick(number, spans=spans, now=self._now(at_ns), usage=usage, loaders=self.workers.ticks())
 
-    def stall_stacks(self) -> list[Stack]:
+    def stall_stacks(self, at_ns: int) -> list[Stack]:
         run, number = self._run, self.facts.rank
         if run is None or not run.stalled:
             return []
-        age_us = (time.monotonic_ns() - run.since_ns) // 1000
+        age_us = (at_ns - run.since_ns) // 1000
         stacks = [Stack(number, self.sources.stack(run.stack), stall_age_us=age_us)]
         loader = self.workers.loaders.get(self.workers.in_use) if run.phase == codes.DATA else None
         if loader is not None and (owing := loader.next_worker) is not None:
@@ -113,11 +113,10 @@ class SampledRank(RankProcess):
             self._owed = owing
         return stacks
 
-    def _now(self) -> Now | None:
-        run, now_ns = self._run, time.monotonic_ns()
-        if run is None:
-            return Now(codes.HOST, (now_ns - self._stopped_ns) // 1000) if self._stopped_ns else None
-        for_us = ((now_ns if run.stalled else self._through_ns) - run.since_ns) // 1000
+    def _now(self, at_ns: int) -> Now | None:
+        if (run := self._run) is None:
+            return Now(codes.HOST, (at_ns - self._stopped_ns) // 1000) if self._stopped_ns else None
+        for_us = ((at_ns if run.stalled else self._through_ns) - run.since_ns) // 1000
         if run.op:
             return Now(codes.BLOCKED, for_us, (0,), Sync(0, 0, run.op))
         return Now(run.phase, for_us, (0,), loader=self.workers.in_use if run.phase == codes.DATA else -1)
