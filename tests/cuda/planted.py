@@ -67,7 +67,7 @@ class Busy(torch.autograd.Function):
 
 
 class Layer(nn.Linear):
-    def forward(self, tensor):
+    def forward(self, tensor):  # the layer's forward
         if args.launch_ms:
             time.sleep(args.launch_ms / 1000 / LAYERS)
         if args.slow_ms and RANK == WORLD - 1:

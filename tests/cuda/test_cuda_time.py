@@ -82,14 +82,14 @@ def test_a_pause_is_told_from_the_gpu_work_and_the_sync_beside_it(sandbox):
 
 @pytest.mark.parametrize(
     ("flags", "marker"),
-    [("--slow-ms 30 --item", None), ("--slow-host-ms 80 --gpu-ms 20", "the slow host")],
+    [("--slow-ms 30 --item", "the layer's forward"), ("--slow-host-ms 80 --gpu-ms 20", "the slow host")],
     ids=["on the GPU", "on the host"],
 )
-def test_a_slow_rank_has_a_line_only_if_its_host_is_slow(sandbox, flags, marker):
+def test_a_slow_rank_has_its_modules_line_and_a_sampled_one_only_if_its_host_is_slow(sandbox, flags, marker):
     report = recorded(sandbox, planted(flags))
     found = finding(report, "slow-compute")
     assert verdict(report) == [("slow-compute/one-rank", [1])]
-    assert line(found) == (marker and line_of(PLANTED, marker))
+    assert line(found) == line_of(PLANTED, marker)
     assert "hardware" not in found["summary"] + found["fix"]
 
 
