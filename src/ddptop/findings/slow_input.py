@@ -91,11 +91,6 @@ class _Starved:
     def crowded(self) -> bool:
         return self.free_cores is not None and self.free_cores < _FREE_CORE
 
-    @property
-    def queueing(self) -> bool:
-        """Batches of a few objects are slow to come over, as they are whenever threads wait for a core."""
-        return self.workers_idle and self.crowded and self.members[0][1].facts.leaves < _MANY_LEAVES
-
     def mostly_in(self, role: str) -> bool:
         """Whether that is where the rank itself was seen, for most of its time in the loader."""
         seen = slowdown.role_samples(self.members[0][0], roles.IN_LOADER)
@@ -184,7 +179,7 @@ def _finding(starved: _Starved, portion: float) -> Finding:
     return Finding(
         "slow-input",
         cause,
-        "info" if cause in (None, "handover") and starved.queueing else cost.severity,
+        cost.severity,
         f"{words.ranks_do(numbers, 'waits')} for data{slowdown.chain(cost.period, numbers)}. {detail}{busy}",
         fix,
         numbers,
