@@ -49,7 +49,7 @@ class Block(nn.Module):
         super().__init__()
         self.up, self.down = nn.Linear(WIDTH, 2 * WIDTH), nn.Linear(2 * WIDTH, WIDTH)
 
-    def forward(self, x):
+    def forward(self, x):  # the block
         return x + self.down(work(self.up(x)))
 
 

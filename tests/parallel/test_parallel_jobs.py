@@ -44,7 +44,8 @@ def test_the_planted_culprit_is_named(sandbox, kind):
     assert_names(report, cause, slow)
     assert {each["role"] for each in report["groups"] if each["calls"] >= 8} == roles
     where = finding(report, "slow-compute")["where"]
-    assert where is None or where["line"] == line_of(JOB, "the work")
+    # A job that ends before its lines are sampled still has the module that differs.
+    assert where is None or where["line"] in (line_of(JOB, "the work"), line_of(JOB, "the block"))
     if kind == "1f1b":
         assert blamed(sandbox.report("traces")) == [(cause, slow)]
 
