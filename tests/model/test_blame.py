@@ -109,3 +109,10 @@ def test_a_chain_of_waits_is_followed_through_every_group():
     assert chains(diagnosis_of(job, 12_000_000)) == ["0-2 wait for 3 through tp, pp"]
     slow = replace(job, fault=Fault("compute", (3,), 3))
     assert chains(diagnosis_of(slow)) == ["0-2 wait for 3 through tp, pp"]
+
+
+def test_figures_for_each_step_leave_out_the_steps_of_warm_up_with_their_time():
+    slow = finding(report_of(Job(data=2, noise=0, steps=8, fault=Fault("compute", (1,), 3))), "slow-compute")
+    assert (slow["evidence"]["phase"], slow["evidence"]["typical_ms_per_step"]) == ("backward", 32)
+    shared = finding(report_of(Job(data=2, noise=0, steps=8, transfer_us=50_000)), "comm-bound")["evidence"]
+    assert (shared["syncs_per_step"], shared["exposed_ms_per_step"]) == (1, 50)

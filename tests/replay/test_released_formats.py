@@ -53,6 +53,8 @@ def test_it_gives_the_report_that_it_gave_when_it_was_made(name):
     wanted = released(name)
     if name == "format-1.0/plain":  # the release counted five gaps of some 25 ms among the job's 41 calls of 250 ms
         wanted["findings"][0]["evidence"].update(pauses=41, paused_s=10.31)
+    if name == "format-1.0/two-nodes":  # it spread the time of 463 steady steps over all 465
+        wanted["findings"][0]["evidence"].update(ms_per_step=72.5, typical_ms_per_step=32.0)
     found = end_of(FIXTURES / name)
     if name == "format-1.0/plain":  # and it had no rule for steps that grow, as these do from 46 to 66 ms
         assert found["findings"].pop()["code"] == "slowing-down"

@@ -26,7 +26,7 @@ def check(snapshot: Snapshot) -> Iterator[Finding]:
         yield from _out_of_view(snapshot)
         return
     tally = max(cost.period.tallies.values(), key=lambda each: each.lost_us[causes.TRANSFER])
-    steps, comm_us = max(1, tally.steps or tally.batches), max(1, tally.lost_us[causes.TRANSFER])
+    steps, comm_us = tally.steady_steps, max(1, tally.lost_us[causes.TRANSFER])
     evidence: dict[str, object] = {
         "syncs_per_step": round(tally.syncs / steps, 1),
         "bytes_per_step": tally.sync_bytes // steps,

@@ -24,7 +24,7 @@ def finding(snapshot: Snapshot, cost: Slowdown, waits_us: Mapping[int, int]) -> 
     inline = 2 * seen[roles.INPUT] >= seen.total()
     culprits = sorted({*culprits, *slowdown.behind_a_lead(snapshot, rank, where)})
 
-    step_us = wait_us / max(1, tally.steps or tally.batches)
+    step_us = wait_us / tally.steady_steps
     stalls = 2 * sum(each.for_us for each in past) > wait_us
     calls = None if stalls else slowdown.counted_pauses(rank, snapshot.whole.tallies[rank.number].own_input_us)
     if stalls:

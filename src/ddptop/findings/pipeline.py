@@ -34,8 +34,7 @@ def _slow_stage(snapshot: Snapshot) -> Iterator[Finding]:
     if not slow or max(shares) < _CLEARLY_SLOWER * mean(shares[each] for each in surplus if each not in slow):
         return
     worst, light = (fastest[shares.index(pick(shares))] for pick in (max, min))
-    step_us = tallies[worst].steady_us / max(1, tallies[worst].steps or tallies[worst].batches)
-    step_us *= sum(tallies[worst].phases_us) / max(1, tallies[worst].steady_us)
+    step_us = tallies[worst].steady_us / tallies[worst].steady_steps
     others_us = mean(shares[each] for each in surplus if each not in slow) * step_us
     culprits = sorted(number for stage in slow for number in snapshot.stages[stage])
     usual = slowdown.line_shares(snapshot.ranks[light], (*codes.COMPUTE_PHASES, codes.GPU_WORK))

@@ -55,7 +55,7 @@ def _one_rank(snapshot: Snapshot, cost: Slowdown, culprits: list[int], typical: 
     worst = max(culprits, key=lambda number: tallies[number].lost_us[causes.STRAGGLE])
     own_us, usual_us = tallies[worst].compute_us, tallies[typical].compute_us
     index = max(range(len(_PHASES)), key=lambda each: own_us[each] - usual_us[each])
-    phase, steps = _PHASES[index], max(1, tallies[worst].steps or tallies[worst].batches)
+    phase, steps = _PHASES[index], tallies[worst].steady_steps
     # The line to blame is the one where this rank spends more than a normal rank does.
     looked_at = (codes.FORWARD + index, codes.HOST) if index == 0 else (codes.FORWARD + index,)
     normal = slowdown.line_shares(snapshot.ranks[typical], (*looked_at, codes.GPU_WORK))

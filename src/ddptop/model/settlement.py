@@ -146,6 +146,8 @@ class Settlement:
             "caused_us": np.zeros(len(rows)),
             "steps": rows[:, r.STEPS],
             "batches": rows[:, r.BATCHES],
+            "unsteady_steps": rows[:, r.STEPS] * ~steady,
+            "unsteady_batches": rows[:, r.BATCHES] * ~steady,
             "steady_peer_us": self.wait_us * self._steady,
             "bubble_us": self._bubble_us * self._steady,
             "replayed_us": np.where(self._steady, self._replayed_us, steady_phases_us.sum(axis=1)),

@@ -14,7 +14,7 @@ from .arrays import Array, Ints
 from .totals import JobTotals, LoaderTally, RankTotals, Record, Table, Totals
 
 # Raise this with any change to the classes here, or to the answers that the model gives.
-CACHE_VERSION = 3
+CACHE_VERSION = 4
 
 
 class RankState(RankTotals):

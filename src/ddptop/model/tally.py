@@ -40,7 +40,7 @@ _PEER_WAIT = np.array(Parts(comm=-1, peer_wait=1))
 
 
 class Tally(Struct, gc=False):
-    """`phases_us` and the first five figures cover all of a rank's time. The rest leave out disturbed steps."""
+    """`phases_us` and the first seven figures cover all of a rank's time. The rest leave out disturbed steps."""
 
     phases_us: list[int]
     steady_phases_us: list[int]
@@ -52,6 +52,8 @@ class Tally(Struct, gc=False):
     steps: int
     batches: int
     calls: int  # of collectives, sends and receives
+    unsteady_steps: int
+    unsteady_batches: int
     steady_peer_us: int
     bubble_us: int  # waiting that a pipeline with even work would have too
     replayed_us: int  # what the steady time comes to in the replay of the run as it was
@@ -70,6 +72,11 @@ class Tally(Struct, gc=False):
     @property
     def steady_us(self) -> int:
         return sum(self.steady_phases_us)
+
+    @property
+    def steady_steps(self) -> int:
+        """To divide the steady figures by. Batches stand in where nothing steps."""
+        return max(1, self.steps - self.unsteady_steps if self.steps else self.batches - self.unsteady_batches)
 
     @property
     def start_up_us(self) -> list[int]:
