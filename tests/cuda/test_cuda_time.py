@@ -130,6 +130,13 @@ def test_a_slow_rank_under_fsdp2_costs_what_it_adds_to_a_step(sandbox):
     assert finding(report, "slow-compute")["cost"] == pytest.approx(0.36, abs=0.06)
 
 
+@pytest.mark.gpu(count=2, stand_in=True)
+def test_the_time_that_an_idle_gpus_host_takes_to_enqueue_collectives_is_no_wait(sandbox):
+    assert_parts_are_true(
+        sandbox, recorded(sandbox, planted("--fsdp --metric --gpu-ms 3 --slow-host-ms 8 --steps 100"))
+    )
+
+
 @pytest.mark.gpu(count=3)
 @pytest.mark.parametrize("slow", [[1], []], ids=["a slow stage", "its healthy twin"])
 def test_a_pipeline_of_batched_sends_and_receives_live_and_in_its_trace(sandbox, slow):

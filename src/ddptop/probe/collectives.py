@@ -28,6 +28,7 @@ Launch = tuple[int, Any, groups.Group, int]  # the phase to go back to, the grou
 
 _RENDEZVOUS, _SEND, _RECV, _WAIT = map(OPS.index, ("rendezvous", "send", "recv", "wait"))
 _launched: weakref.WeakKeyDictionary[Any, list[SyncFields]] = weakref.WeakKeyDictionary()  # by work
+_BARRIER = OPS.index("barrier")
 _MESSAGES = (_SEND, _RECV)
 _AVERAGING = (*map(OPS.index, ("all_reduce", "reduce_scatter", "reduce")), _SEND)
 _WORK = getattr(torch.distributed, "Work", None)
@@ -144,6 +145,8 @@ def _leave_launch(token: tuple[Launch, bool], work: Any) -> None:
     launch, waits_at_once = token
     phase, is_work = launch[0], work is not None and work is not RAISED
     count_launch(launch)
+    if rank.clock is not None and (is_work or (work is None and rank.sync[2] != _BARRIER)):
+        rank.note_enqueued()
     if waits_at_once and type(work) is _WORK and not _batched and rank.clock is None:
         _blocking[:] = id(work), phase  # the rank stays blocked until that wait has ended
         return

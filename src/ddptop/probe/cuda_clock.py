@@ -31,6 +31,8 @@ _FIRST_WATCHES, _WATCHES = 16, 64
 _LATE_LOOK_NS = 20_000_000  # a look says nothing of what was longer ago than this, unless the work is long
 
 _Note = tuple[Any, int, Tell, object]  # its event, when the host passed it, whom to tell and about what
+# Its event, the phase that it ends, the phase that counts until the host passed it, when that was, and what it carries.
+_Mark = tuple[Any, int, int, int, Close | None, SyncFields, Site | None, list[_Note]]
 
 # Destroying an event in a forked child aborts it, so no clock is ever let go: not even by a DataLoader worker.
 _immortal: list[CudaClock] = []
@@ -64,9 +66,10 @@ class CudaClock:
         self.thread = thread
         self.caught_up_ns = 0  # when the device last had nothing queued as the host's own code ended
         self.watching = False  # the interval that the host is in deserves close looks
+        self.only_enqueued = False
         self.bell = _thread.allocate_lock()  # released as such an interval begins
         self._timer = timer
-        self._pending: deque[tuple[Any, int, int, Close | None, SyncFields, Site | None, list[_Note]]] = deque()
+        self._pending: deque[_Mark] = deque()
         self._notes: list[_Note] = []  # since the last mark; they are read with the next
         self._interval = (timer.phase, timer.sync, timer.site)  # the host's
         self._free: list[Any] = []
@@ -85,12 +88,14 @@ class CudaClock:
             self.stream = torch.cuda.current_stream(self.devices[0])
 
     def mark(self, phase: int, host_ns: int, close: Close | None) -> None:
+        timer, pending = self._timer, self._pending
+        # A device that idles while the host enqueues a collective is in a gap between launches, and waits for no peer.
+        gap, self.only_enqueued = timer.phase if self.only_enqueued else phase, False
         if capturing():
             return
-        timer, pending = self._timer, self._pending
         if len(pending) < MAX_PENDING:
             notes, self._notes = self._notes, []
-            pending.append((self._recorded(), phase, host_ns, close, self._interval[1], self._interval[2], notes))
+            pending.append((self._recorded(), phase, gap, host_ns, close, self._interval[1], self._interval[2], notes))
         else:
             guard.note(f"some time is in the wrong part, as the host got over {MAX_PENDING:,} marks ahead of the GPU")
         self._interval = (timer.phase, timer.sync, timer.site)
@@ -137,7 +142,7 @@ class CudaClock:
         interval = self._interval
         busy = bool(self._pending) or not self.stream.query()
         if self._pending:
-            _, phase, left_ns, _, sync, site, _ = self._pending[0]
+            _, phase, _, left_ns, _, sync, site, _ = self._pending[0]
             return Position(phase, sync, site, True, left_ns)
         if interval[0] == HOST and interval is self._interval and self._last is not None:
             self._split_host_time(busy)
@@ -166,7 +171,7 @@ class CudaClock:
     def _read(self) -> None:
         pending = self._pending
         while pending and not Capture.depth and pending[0][0].query():
-            event, phase, host_ns, close, _, _, notes = pending.popleft()
+            event, phase, gap, host_ns, close, _, _, notes = pending.popleft()
             for each in notes:
                 self._read_note(phase, *each)
             reached_ns = host_ns
@@ -177,6 +182,8 @@ class CudaClock:
             self._last, self._last_ns = event, max(min(reached_ns, monotonic_ns()), host_ns)
             if phase == HOST:
                 self._end_host_time(host_ns)
+            elif gap != phase:
+                self._advance(gap, host_ns)
             self._advance(GPU_WORK if phase == HOST else phase, self._last_ns, close)
             self._last_phase, self._working_ns = phase, 0
 

@@ -59,6 +59,7 @@ def _leave_launch(token: tuple[collectives.Launch, Any], result: Any) -> None:
             _unwaited[private.storage_id(tensor)] = rank.sync
     while len(_unwaited) > _UNWAITED_KEPT:
         del _unwaited[next(iter(_unwaited))]
+    rank.note_enqueued()
     rank.end_span(phase, LAUNCH)
 
 

@@ -34,11 +34,15 @@ def install(
         sync = _awaited(*args) if _latest and len(args) == 2 and can_block() else None
         return None if sync is None else enter(sync)
 
+    def leave_wait(phase: int, result: object) -> None:
+        rank.note_enqueued()
+        leave(phase, result)
+
     feature = "timing collectives on side streams"
     rank.resets.append(_latest.clear)
     # Stream.wait_stream is made of these two.
     wrap(feature, Target("torch.cuda", "Stream.record_event"), _before_record, _after_record)
-    wrap(feature, Target("torch.cuda", "Stream.wait_event"), enter_wait, leave)
+    wrap(feature, Target("torch.cuda", "Stream.wait_event"), enter_wait, leave_wait)
 
 
 def defer(sync: SyncFields) -> bool:

@@ -32,6 +32,7 @@ Close = bytes  # the part of a record before its totals, as it was when the host
 Tell = Callable[[Any, int, int], None]  # hears what a note is about, the phase and the time at which it was reached
 
 _PAUSE_NS = 1000 * PAUSE_FLOOR_US
+_ENQUEUE_NS = 100_000_000  # a call that takes longer has waited for peers, as NCCL's first does to connect
 _CAPACITY = ring.RANK.capacity
 _pack_counts = struct.Struct(f"={GROUP - ring.STEPS}q").pack_into
 
@@ -40,6 +41,7 @@ class Clock(Protocol):
     """A device that runs behind the host. Without one, the host's own time counts."""
 
     name: str
+    only_enqueued: bool  # the call that the next mark ends did not wait on the host
 
     def mark(self, phase: int, host_ns: int, close: Close | None, /) -> None:
         """The time since the last mark was spent in `phase`. Tell the timer once the device is past it."""
@@ -119,6 +121,11 @@ class Timer:
         self.switch(phase)
         if self.started:
             self._append(self._record)
+
+    def note_enqueued(self) -> None:
+        """The collective's call that is about to end left all waiting to the device."""
+        if self.clock is not None:
+            self.clock.only_enqueued = monotonic_ns() - self._slot[SINCE_NS] < _ENQUEUE_NS
 
     def leave_out(self) -> None:
         """The time since the last change of phase was the probe's own, and goes into no part of the job's."""
