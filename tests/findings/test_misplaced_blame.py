@@ -3,11 +3,13 @@
 import pytest
 from generated_job import STALLED_AT, GeneratedNode
 
+from ddptop.collect.sampler import _Burst
 from ddptop.findings.diagnose import diagnose
 from ddptop.model.model import Model
 from ddptop.present.report import report
 from ddptop.wire import codes
-from ddptop.wire.samples import End, Lines, RankTick, Span, Sync, Tick
+from ddptop.wire.modules import Timed, folded
+from ddptop.wire.samples import End, Frame, Lines, Modules, RankTick, Span, Sync, Tick
 
 
 def report_of(ticks):
@@ -75,3 +77,26 @@ def test_a_workers_line_is_blamed_only_if_the_worker_is_busy(fetches_us, busy_sa
     (found,) = [each for each in report_of(ticks)["findings"] if each["code"] == "slow-input"]
     assert (found["cause"], found["where"] and found["where"]["line"]) == (None, blamed)
     assert said in found["summary"]
+
+
+@pytest.mark.parametrize(("in_a_module", "blamed"), [(True, 52), (False, 194)])
+def test_a_line_outside_the_model_is_blamed_only_if_no_module_has_the_difference(in_a_module, blamed):
+    forward, outside = Frame("/src/net.py", 52, "Block.forward", True), Frame("/src/train.py", 194, "main", True)
+    ticks = list(GeneratedNode(slow_rank=3).ticks(20))
+    for rank in (each for tick in ticks for each in tick.ranks):  # slow in forward, in place of backward
+        rank.spans = [each._replace(us=(*each.us[:3], *each.us[3:5][::-1], *each.us[5:])) for each in rank.spans]
+    ticks[-1].lines = [Lines(3, 50, [(codes.HOST, outside, 40)])]
+    for rank in ticks[-1].ranks:
+        extra_us = 200_000 * (rank.rank == 3)
+        block = Timed(-1, "", "Block", forward, 100_000 + extra_us * in_a_module, 0)
+        rank.modules = Modules(1, 400_000 + extra_us, folded([block]))
+    (found,) = [each for each in report_of(ticks)["findings"] if each["code"] == "slow-compute"]
+    assert (found["ranks"], found["where"]["line"]) == ([3], blamed)
+
+
+def test_the_samples_of_a_process_that_exits_end_with_its_last_work():
+    pause = (False, [("/src/train.py", 30, "main")])
+    work = (False, [("/venv/torch/nn/modules/module.py", 1, "_call_impl"), *pause[1]])
+    leaving = (False, [("/venv/torch/distributed/distributed_c10d.py", 1, "destroy_process_group"), *pause[1]])
+    burst = _Burst([work, pause, work, pause, leaving, pause], None, [], 100)
+    assert burst.without_tear_down().samples == [work, pause, work]

@@ -6,7 +6,7 @@ import random
 import time
 from collections import Counter
 from collections.abc import Callable
-from itertools import groupby, takewhile
+from itertools import dropwhile, groupby, takewhile
 from typing import NamedTuple, TypeVar
 
 from ..wire import branches, codes, roles
@@ -45,6 +45,11 @@ class _Burst(NamedTuple):
     def thinned(self, samples: list[T]) -> list[T]:
         """To the rate at which lines and roles are counted."""
         return samples[:: self.rate_hz // pyspy.RATE_HZ]
+
+    def without_tear_down(self) -> _Burst:
+        """For a burst that ended with its process. What followed the last work is no part of any step."""
+        kept = list(dropwhile(lambda each: phase_of(each[1]) in (codes.HOST, codes.BLOCKED), reversed(self.samples)))
+        return self._replace(samples=kept[::-1])
 
 
 class Sampler:
@@ -86,6 +91,8 @@ class Sampler:
         probed = rank if isinstance(rank, ProbedRank) and process is rank else None
         before = questions.positions(probed) if probed else {}
         burst = self._samples(process, rank, _LOADING_HZ if before else _BURST_HZ)
+        if probed and not probed.meter.alive():
+            burst = burst.without_tear_down()
         counts: Counter[tuple[int, Frame]] = Counter()
         thinned = burst.thinned(burst.samples)
         for gpu_busy, raw in thinned:

@@ -56,8 +56,10 @@ def _one_rank(snapshot: Snapshot, cost: Slowdown, culprits: list[int], typical: 
     own_us, usual_us = tallies[worst].compute_us, tallies[typical].compute_us
     index = max(range(len(_PHASES)), key=lambda each: own_us[each] - usual_us[each])
     phase, steps = _PHASES[index], tallies[worst].steady_steps
-    # The line to blame is the one where this rank spends more than a normal rank does.
-    looked_at = (codes.FORWARD + index, codes.HOST) if index == 0 else (codes.FORWARD + index,)
+    in_module, its_forward, of_module = _module(snapshot, worst, typical, (sum(own_us) - sum(usual_us)) / steps)
+    # The line to blame is the one where this rank spends more than a normal rank does. In a stack, a loss that no
+    # module computes looks like host time, so such lines count unless a module has the difference.
+    looked_at = (codes.FORWARD, codes.HOST) if index == 0 and not of_module else (codes.FORWARD + index,)
     normal = slowdown.line_shares(snapshot.ranks[typical], (*looked_at, codes.GPU_WORK))
     excess = {
         frame: share - normal.get(frame, 0)
@@ -84,7 +86,6 @@ def _one_rank(snapshot: Snapshot, cost: Slowdown, culprits: list[int], typical: 
             f"takes {words.duration(own_us[index] / steps)} a step in {phase}, where rank {typical} takes "
             f"{words.duration(usual_us[index] / steps)}"
         )
-    in_module, its_forward, of_module = _module(snapshot, worst, typical, (sum(own_us) - sum(usual_us)) / steps)
     detail += f"{words.at(where, ', mostly at ')}.{in_module}"
     if where is None and (snapshot.ended or snapshot.ranks[worst].facts.on_device):  # no sample will give a finer line
         where = its_forward
