@@ -24,7 +24,7 @@ class Rows(Dataset):
     def __getitem__(self, index):
         if HOW == "worker" and index == 40 and dist.get_rank() == 1:
             raise KeyError("no such image")  # in the worker
-        return torch.full((8, 16), index / 100 + dist.get_rank())
+        return index / 100 + dist.get_rank()  # to hand over a tensor, a worker needs a core at that moment
 
 
 class Failing(Net):
@@ -51,5 +51,6 @@ class Failing(Net):
 dist.init_process_group("gloo")
 model = DDP(Failing())
 optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
-for step, x in enumerate(DataLoader(Rows(), None, num_workers=int(HOW == "worker"))):
+for step, value in enumerate(DataLoader(Rows(), None, num_workers=int(HOW == "worker"))):
+    x = torch.full((8, 16), value)
     update(optimizer, model(x, step).square().mean())  # calls the model
