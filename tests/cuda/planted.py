@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import gc
 import os
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -11,6 +12,7 @@ import torch
 import torch.distributed as dist
 from gpu_time import keep_busy, take_gpu, tell_window
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data import DataLoader, DistributedSampler
 
 RANK, WORLD = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
@@ -28,6 +30,7 @@ parser.add_argument("--workers", type=int, default=1)
 parser.add_argument("--item", type=int, nargs="?", const=1, metavar="N", help="read the loss every N steps (1)")
 parser.add_argument("--slow-ms", type=float, default=0, help="more GPU time in the last rank's forward")
 parser.add_argument("--slow-host-ms", type=float, default=0, help="more host time in the last rank's forward")
+parser.add_argument("--enqueue-ms", type=float, default=0, help="that it takes once to enqueue the metric")
 parser.add_argument("--head-start-ms", type=float, default=0, help="that the last rank's host loses once, early on")
 parser.add_argument("--ema-ms", type=float, default=0, help="GPU work after each step, as an EMA or clipping does")
 parser.add_argument("--blocking", action="store_true", help="copy batches without non_blocking=True")
@@ -77,6 +80,13 @@ class Layer(nn.Linear):
         return Busy.apply(super().forward(tensor))
 
 
+class SlowToEnqueue(TorchDispatchMode):
+    def __torch_dispatch__(self, op, types, arguments=(), options=None):
+        if op.namespace == "c10d":
+            time.sleep(args.enqueue_ms / 1000)
+        return op(*arguments, **options or {})
+
+
 def build(device):
     layers = [Layer(WIDTH, WIDTH) for _ in range(LAYERS)]
     model = nn.Sequential(*layers, *[nn.BatchNorm1d(WIDTH)] * args.batch_norm).to(device)
@@ -115,6 +125,7 @@ def main():
     loader = DataLoader(Samples(), None, sampler=sampler, num_workers=args.workers, pin_memory=True)
     loader = prefetched(sampler) if args.thread else loader
 
+    gc.freeze()  # a full collection of torch's objects is a stall that nobody planted
     if WORLD > 1:
         dist.barrier()  # or one rank's window would begin with the other's start-up
     began_ns = time.monotonic_ns()
@@ -138,7 +149,8 @@ def main():
         if faulty and args.hang == "leave":
             break  # leaves the loop
         if args.metric and not (faulty and args.hang == "skip"):
-            dist.all_reduce(loss.detach())  # the metric
+            with SlowToEnqueue() if faulty and args.enqueue_ms else contextlib.nullcontext():
+                dist.all_reduce(loss.detach())  # the metric
         if args.ema_ms:
             keep_busy(args.ema_ms)  # the GPU's work between steps
         if args.item and not number % args.item:

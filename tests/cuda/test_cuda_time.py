@@ -133,7 +133,7 @@ def test_a_slow_rank_under_fsdp2_costs_what_it_adds_to_a_step(sandbox):
 @pytest.mark.gpu(count=2, stand_in=True)
 def test_the_time_that_an_idle_gpus_host_takes_to_enqueue_collectives_is_no_wait(sandbox):
     assert_parts_are_true(
-        sandbox, recorded(sandbox, planted("--fsdp --metric --gpu-ms 3 --slow-host-ms 8 --steps 100"))
+        sandbox, recorded(sandbox, planted("--fsdp --metric --gpu-ms 3 --slow-host-ms 8 --enqueue-ms 800 --steps 100"))
     )
 
 

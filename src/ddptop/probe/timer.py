@@ -32,7 +32,8 @@ Close = bytes  # the part of a record before its totals, as it was when the host
 Tell = Callable[[Any, int, int], None]  # hears what a note is about, the phase and the time at which it was reached
 
 _PAUSE_NS = 1000 * PAUSE_FLOOR_US
-_ENQUEUE_NS = 100_000_000  # a call that takes longer has waited for peers, as NCCL's first does to connect
+# A call that takes longer has waited for peers, as NCCL's do to connect. A garbage collection within one is shorter.
+_ENQUEUE_NS = 2_000_000_000
 _CAPACITY = ring.RANK.capacity
 _pack_counts = struct.Struct(f"={GROUP - ring.STEPS}q").pack_into
 
@@ -63,6 +64,7 @@ class Timer:
         self.items = self.inferences = 0  # in the span that is open
         self.sync = NO_SYNC  # the latest that it entered
         self.site: Site | None = None  # on CUDA, the line that called it
+        self.launches_block = False  # a debugging switch makes the host wait in each collective's call
         self.through_ns = 0  # the host time that the totals reach
 
     def open_timer(self, writer: ring.RingWriter) -> None:
@@ -124,7 +126,7 @@ class Timer:
 
     def note_enqueued(self) -> None:
         """The collective's call that is about to end left all waiting to the device."""
-        if self.clock is not None:
+        if self.clock is not None and not self.launches_block:
             self.clock.only_enqueued = monotonic_ns() - self._slot[SINCE_NS] < _ENQUEUE_NS
 
     def leave_out(self) -> None:
