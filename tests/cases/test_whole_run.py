@@ -46,7 +46,7 @@ def test_a_live_job_has_the_time_left_in_its_epoch(sandbox):
 
 
 def test_a_slow_start_and_steps_that_grow_have_their_lines(sandbox):
-    report = sandbox.record(forking(DECAY))
+    report = sandbox.record(forking(DECAY, 0.0012))  # a loaded machine can add 60 ms to the first steps
     start, growth = finding(report, "slow-start"), finding(report, "slowing-down")
     assert (start["cause"], start["severity"], start["ranks"]) == ("code", "info", [0])
     assert [each["where"]["function"] for each in report["job"]["start_up"]["lines"][:2]] == [
