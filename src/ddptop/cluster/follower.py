@@ -94,7 +94,8 @@ class Follower:
         if not isinstance(archive, Merged) or self._job.node not in archive.nodes:
             self.seen = None
             return
-        archive.checkpoints.writer = self._writer
+        if archive.knows_clocks or cursor.model.state.ended:  # every later fold would inherit a guessed offset
+            archive.checkpoints.writer = self._writer
         if grew:
             self.seen = Seen(diagnose(cursor.model.snapshot()), archive.notices, time.monotonic())
         if self.seen is not None:

@@ -27,6 +27,11 @@ class ClockSearch:
         self._ends: dict[str, clocks.Ends] = {node: {} for node in members}
         self._open = set(members)
 
+    @property
+    def is_over(self) -> bool:
+        """Until then, an offset may be a guess that the first collectives will overturn."""
+        return not self._open or any(map(self._has_read_enough, self._members))
+
     def advance(self) -> None:
         """As far as the recording goes now."""
         while self._open:
@@ -41,9 +46,12 @@ class ClockSearch:
             }
         self._ends = {}
 
+    def _has_read_enough(self, node: str) -> bool:
+        return self._ticks_read[node] >= _MAX_TICKS or len(self._ends[node]) >= _MAX_ENDS
+
     def _read(self, node: str) -> int:
         before = self._ticks_read[node]
-        if before < _MAX_TICKS and len(self._ends[node]) < _MAX_ENDS:
+        if not self._has_read_enough(node):
             for tick in islice(self._recording.ticks(self._members[node], node, self._read_us[node]), _BATCH_TICKS):
                 clocks.note_ends(self._ends[node], tick)
                 self._read_us[node] = tick.at_us

@@ -56,6 +56,10 @@ class Merged(Archive):
     def notices(self) -> list[str]:
         return self._recording.notices + partial_notice(self._late_start is not None)
 
+    @property
+    def knows_clocks(self) -> bool:
+        return self._search.is_over
+
     def bounds(self) -> tuple[int, int] | None:
         self._recording.refresh()
         saved = self.checkpoints.last_saved
