@@ -82,6 +82,8 @@ class Folder:
 
     def _flush(self) -> list[Span]:
         """The busiest group comes first, as it is the one that a late rank holds up first."""
+        if not self._own and not self._runs:
+            return []
         spans = self._own_span()
         for run in sorted(self._runs.values(), key=lambda run: -len(run.stays_us)):
             us, sync = (0,) * codes.BLOCKED + (sum(run.stays_us),), run.sync._replace(nbytes=run.nbytes)

@@ -45,6 +45,9 @@ _FRESH_NS = (300_000_000, 1_500_000_000)
 _AT_ONCE_US = 500
 _LONG_IN_A_CALL_US = 300_000
 _INTO_A_STALL_NS = 200_000_000
+_STARVED_US = 80_000
+_BRIEF_NS = 50_000_000  # in a calm job, the files of a shorter wait are of no interest
+_JITTER_US = 300_000  # a step may take so much longer than usual, and half as long again
 _FILES_A_TICK = 1000  # counting more takes long, and so is done less often
 _STEADY_FILES_REST = 4  # ticks, after a count that has not changed
 _TOTALS = slice(-1 - codes.PHASES, -1)  # of a record or a slot
@@ -76,7 +79,7 @@ class ProbedRank(RankProcess):
         self._launch: Span | None = None  # the latest span, while its wait may yet follow at once
         self._folding = Folder()
         self._allocator_mb: list[tuple[int, int]] = []
-        self._step_us = 0
+        self._step_us = self._longest_step_us = 0  # the second since the last tick
         self._recent_steps_us: deque[int] = deque(maxlen=16)
         self._last = self.ring.bookmark if self.ring else (0,) * (ring.LAST_STAMP - ring.STEPS)
         self.steps, self.batches = self._last[:2]  # as far as an earlier collector got
@@ -122,6 +125,13 @@ class ProbedRank(RankProcess):
         holds_ns = min(max(_FRESH_NS[0], (device.at_ns - self._accounted_ns()) // 2), _FRESH_NS[1])
         return device if self._glanced_ns - device.at_ns < holds_ns else None
 
+    def keeps_pace(self) -> bool:
+        """Whether the steps since the last tick, and the one in progress, are of the usual length."""
+        if self._slot is None or (usual_s := self.usual_step_s) is None:
+            return False
+        open_us = self._step_us + (self._glanced_ns - self._slot[2] - sum(self._last[_TOTALS])) // 1000
+        return max(open_us, self._longest_step_us) < 1.5e6 * usual_s + _JITTER_US
+
     def is_still(self, since_ns: int) -> bool:
         """Whether the phase that began then is in progress at this instant. Any thread may ask."""
         try:
@@ -162,7 +172,7 @@ class ProbedRank(RankProcess):
 
     def look_at_files(self) -> None:
         """If it waits for a loader at this moment."""
-        if self._slot is None or self.gone:
+        if self._slot is None or self.gone or (self.calm and self._glanced_ns - self._slot[0] < _BRIEF_NS):
             return
         loader, worker = self._slot[ring.LOADER - 1 : ring.WORKER_ID]
         if self.input_stall and self.input_stall[0] == self._slot[0]:
@@ -225,15 +235,10 @@ class ProbedRank(RankProcess):
         if usage is procfs.GONE and not self.gone:
             self._bury()
         self._keep(None)
-        spans, self._spans = self._spans, []
-        now = self.now(at_ns)
-        waited_us = sum([sum(span.us[codes.DATA : codes.EPOCH_START + 1]) for span in spans if span.loader >= 0])
-        if now is not None and now.phase in codes.DATA_PHASES:
-            waited_us += now.for_us
-        probed_for_s = time.time() - self._probed_at
-        ticks = [
-            loader.tick(detailed, waited_us > 80_000, probed_for_s, self.sources) for loader in self.loaders.values()
-        ]
+        spans, self._spans, self._longest_step_us = self._spans, [], 0
+        now, probed_for_s = self.now(at_ns), time.time() - self._probed_at
+        detailed = detailed or (not self.calm and _waited_for_data_us(spans, now) > _STARVED_US)
+        ticks = [loader.tick(detailed, self.calm, probed_for_s, self.sources) for loader in self.loaders.values()]
         loaders = [tick for tick in ticks if tick is not None]
         stream = self._stream_view(now) if now else None
         samples, tokens, saved_ns = self._slot[ring.SAMPLES - 1 : ring.SAVED_NS] if self._slot else (0, 0, 0)
@@ -312,7 +317,7 @@ class ProbedRank(RankProcess):
         self._step_us += sum(us)
         if steps or (batches and not self.steps):
             self._recent_steps_us.append(self._step_us)
-            self._step_us = 0
+            self._step_us, self._longest_step_us = 0, max(self._longest_step_us, self._step_us)
 
     def _keep(self, span: Span | None) -> None:
         """None says that no more will come for now."""
@@ -364,11 +369,10 @@ class ProbedRank(RankProcess):
 
     def _take_passes(self) -> None:
         passes = self.ring.passes(len(self.facts.loaders)) if self.ring else []
-        loaders = [
-            replace(loader, epochs=epochs, last_length=None if length < 0 or not epochs else length)
-            for loader, (epochs, length) in zip(self.facts.loaders, passes, strict=False)
-        ]
-        if passes and loaders != self.facts.loaders:
+        passes_now = [(epochs, None if length < 0 or not epochs else length) for epochs, length in passes]
+        pairs = list(zip(self.facts.loaders, passes_now, strict=False))
+        if any((loader.epochs, loader.last_length) != own for loader, own in pairs):
+            loaders = [replace(loader, epochs=epochs, last_length=length) for loader, (epochs, length) in pairs]
             self.facts, self.facts_changed = replace(self.facts, loaders=loaders), True
 
     def _place(self, loader: LoaderFacts, site: Site) -> None:
@@ -384,6 +388,11 @@ class ProbedRank(RankProcess):
             posted = queues.loaders.get(number, LoaderQueues([], -1))
             loader.update(posted.workers, posted.next)
             loader.position = posted.position
+
+
+def _waited_for_data_us(spans: list[Span], now: Now | None) -> int:
+    open_us = now.for_us if now and now.phase in codes.DATA_PHASES else 0
+    return open_us + sum([sum(span.us[codes.DATA : codes.EPOCH_START + 1]) for span in spans if span.loader >= 0])
 
 
 def _waits_at_once(launch: Span, span: Span) -> bool:

@@ -18,6 +18,7 @@ from .totals import Incident, NodeState, Table, Trend
 
 _SECOND_US = 1_000_000
 _RANKS_A_SECOND, _SLOWEST_BEAT_S = 1024, 4
+_CALM_BEATS = 10  # between two comparisons of a calm job's ranks
 _JITTER_US = 300_000  # a tick may come this early; among many nodes, another follows at once
 _FLIGHT_STALL_US = 2_000_000
 _BASELINE_US = 30_000_000
@@ -51,7 +52,12 @@ class Model:
             return None
         if tick.attempt > self.state.attempt or not self.state.first_us:
             self._begin(State(self.state.job, tick.attempt, tick.at_us, baseline_us=tick.at_us))
-        state, self._periods = self.state, None
+        state = self.state
+        calm = tick.calm and len(state.nodes) == 1 and self.on_span is None
+        if state.calm_beats and not calm:  # so that what follows is not averaged with them in the history
+            with Contained(state.failures, _COMPARING):
+                self._compare(state.calm_beats)
+        self._periods = None
         state.at_us, state.fresh = max(state.at_us, tick.at_us), False
         state.job = tick.job or state.job
         node = state.nodes.setdefault(tick.node, NodeState())
@@ -76,7 +82,7 @@ class Model:
         due_us = state.beat_us + self._beat_s() * _SECOND_US - _JITTER_US // len(state.nodes)
         if tick.at_us >= due_us or (tick.end and state.ended):
             with Contained(state.failures, _COMPARING):
-                return self._beat()
+                return self._beat(calm)
         return None
 
     def settlement(self) -> Settlement | None:
@@ -156,13 +162,21 @@ class Model:
     def _beat_s(self) -> int:
         return beat_s(len(self.state.ranks))
 
-    def _beat(self) -> Settlement | None:
+    def _beat(self, calm: bool) -> Settlement | None:
         """The work that looks at all ranks together, done about once a second however many nodes tick."""
-        state, before = self.state, self.state.current
+        state = self.state
         state.beat_us = state.at_us
         waits.update_waits(state, self._groups)
         standstill.note_long_waits(state)
         standstill.update(state, self._heard())
+        if calm and state.calm_beats + 1 < _CALM_BEATS:
+            state.calm_beats += 1
+            return None
+        return self._compare(state.calm_beats + 1)
+
+    def _compare(self, beats: int) -> Settlement | None:
+        state, before = self.state, self.state.current
+        state.calm_beats = 0
         if (settlement := self.settlement()) is not None:
             settlement.commit(self._report)
         state.fresh = True
@@ -173,7 +187,7 @@ class Model:
                 rank.loader_baselines = [[{}, *rank.loader_baselines][-1], loaders.up_to_now(rank)]
         self._periods = both = periods(state, state.current)
         trend.mark(state)
-        history.extend(state, before, self._beat_s())
+        history.extend(state, before, beats * self._beat_s())
         for number, rank in state.ranks.items():
             for key in rank.loaders if len(rank.loaders) > 1 else ():
                 share = loaders.share_of_waits(both[0].tallies[number].loaders, key)

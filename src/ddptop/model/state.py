@@ -14,7 +14,7 @@ from .arrays import Array, Ints
 from .totals import JobTotals, LoaderTally, RankTotals, Record, Table, Totals
 
 # Raise this with any change to the classes here, or to the answers that the model gives.
-CACHE_VERSION = 4
+CACHE_VERSION = 5
 
 
 class RankState(RankTotals):
@@ -84,6 +84,7 @@ class State(JobTotals):
     ranks: dict[int, RankState] = {}
     cache: int = 0  # its version, once a model has it
     beat_us: int = 0
+    calm_beats: int = 0  # since the ranks were last compared
     fresh: bool = False  # no tick has come since the counters were made
     current: Table = field(default_factory=Table)  # the counters with the time in progress
     settled: Table = field(default_factory=Table)  # the counters, less what the ranks' rows have yet to add

@@ -528,3 +528,4 @@ class Tick:
     profiles: list[Profile] = field(default_factory=list)
     notices: dict[str, str] = field(default_factory=dict)  # topic to text; empty text withdraws it
     end: End | None = None
+    calm: bool = False  # the job is healthy and unwatched, and every step has been of the usual length
