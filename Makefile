@@ -18,6 +18,7 @@ unexport PYTHONDONTWRITEBYTECODE
 .venv-cuda/ready: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv-cuda
 	.venv-cuda/bin/pip install --quiet --no-compile --constraint constraints.txt torch==$(CUDA_TORCH) --editable '.[dev-cuda]'
+	.venv-cuda/bin/python -c 'import torch._dynamo'
 	touch $@
 
 demo: .venv/ready

@@ -23,5 +23,6 @@ if __name__ == "__main__":
     import torch
 
     torch.optim.SGD([torch.zeros(1)], lr=1)  # the first optimizer imports for seconds, so do that once
+    gc.freeze()  # or each rank's full collections, and the exit, would walk all of torch
     gc.enable()
     torch.multiprocessing.start_processes(rank_main, (), 2, start_method="fork")

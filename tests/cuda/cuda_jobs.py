@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 import truth
-from harness import finding, forking, torchrun, warnings_of
+from harness import finding, forking, warnings_of
 
 HERE = Path(__file__).parent
 PLANTED, LOOPS = HERE / "planted.py", HERE / "loops.py"
@@ -15,7 +15,7 @@ def planted(flags=""):
 
 
 def loop(scenario):
-    return torchrun(2, LOOPS, scenario)
+    return forking(LOOPS, scenario)
 
 
 def verdict(report):

@@ -1,4 +1,4 @@
-"""Loops that are unlike planted.py's. Run it under torchrun, with 2 ranks. Usage: loops.py SCENARIO"""
+"""Loops that are unlike planted.py's. Run it on 2 ranks. Usage: loops.py SCENARIO"""
 
 import ctypes
 import os

@@ -4,6 +4,7 @@ However long it waits, it ends with the same weights, whose hash it prints. Whil
 exists, rank 1's worker 1 does not deliver. The first argument is its exit code.
 """
 
+import gc
 import hashlib
 import os
 import sys
@@ -66,5 +67,6 @@ def train(rank, rendezvous):
 
 if __name__ == "__main__":
     torch.optim.SGD([torch.zeros(1)], lr=1)  # the first optimizer imports for seconds, so do that once
+    gc.freeze()  # or each rank's full collections, and the exit, would walk all of torch
     mp.start_processes(train, (os.path.abspath(f"rendezvous.{os.getpid()}"),), nprocs=2, start_method="fork")
     sys.exit(int(sys.argv[1]) if sys.argv[1:] else 0)

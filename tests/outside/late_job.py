@@ -3,6 +3,7 @@
 With the argument `start` it calls ddptop.start() first. With a number, it trains for that many steps.
 """
 
+import gc
 import hashlib
 import sys
 import time
@@ -47,5 +48,6 @@ if __name__ == "__main__":
 
         assert ddptop.start("job") == ddptop.start() == "job"
     torch.optim.SGD([torch.zeros(1)], lr=1)  # the first optimizer imports for seconds, so do that once
+    gc.freeze()  # or each rank's full collections, and the exit, would walk all of torch
     store = Path(f"store{time.monotonic_ns()}").absolute().as_uri()
     torch.multiprocessing.start_processes(train, (store,), 2, start_method="fork")

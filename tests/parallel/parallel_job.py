@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import gc
 import os
 import tempfile
 import time
@@ -196,5 +197,6 @@ def train(rank, store):
 
 if __name__ == "__main__":
     torch.optim.SGD([torch.zeros(1)], lr=1)  # the first optimizer imports for seconds, so do that once
+    gc.freeze()  # or each rank's full collections, and the exit, would walk all of torch
     with tempfile.TemporaryDirectory() as folder:
         torch.multiprocessing.start_processes(train, (f"{folder}/store",), args.ranks, start_method="fork")

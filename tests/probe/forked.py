@@ -1,5 +1,6 @@
 """Starts ranks by fork, which spares each of them the import of torch."""
 
+import gc
 import os
 
 import torch
@@ -8,6 +9,7 @@ import torch.distributed as dist
 
 def run(train, ranks, *arguments):
     torch.optim.SGD([torch.zeros(1)], lr=1)  # the first optimizer imports for seconds, so do that once
+    gc.freeze()  # or each rank's full collections, and the exit, would walk all of torch
     store = f"file://{os.path.abspath('store')}.{os.getpid()}"
     torch.multiprocessing.start_processes(_rank, (train, ranks, store, arguments), ranks, start_method="fork")
 

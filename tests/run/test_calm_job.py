@@ -2,6 +2,10 @@
 
 from harness import PATIENCE_S, finding, python, until
 
+from ddptop.findings.diagnose import diagnose
+from ddptop.playback.cursor import Cursor
+from ddptop.playback.opening import open_recording
+from ddptop.present.report import report
 from ddptop.recording.reader import Recording
 
 JOB = """
@@ -34,11 +38,15 @@ def test_a_worker_that_stops_in_a_calm_job_is_named_with_its_line(sandbox):
     until(lambda: sum(tick.calm for tick in last_ticks()) == 3, "calm ticks", every_s=1)
     (sandbox.folder / "stall").touch()
     until(lambda: "Hung for" in sandbox.read("job.err"), "the launcher to tell of the hang")
-    found = sandbox.report_when(lambda report: (finding(report, "hang") or {}).get("where"))["findings"][0]
+    found = sandbox.report_when(lambda latest: (finding(latest, "hang") or {}).get("where"))["findings"][0]
     assert (found["cause"], found["workers"], found["where"]["function"]) == ("stuck-worker", [1], "collate")
     assert not any(tick.calm for tick in last_ticks())
 
     (sandbox.folder / "finish").touch()
     (sandbox.folder / "stall").unlink()
     assert run.wait(PATIENCE_S) == 0
-    assert sandbox.report(sandbox.recording())["ranks"][0]["steps"] == int(sandbox.read("job.out"))
+    last, player = sandbox.report(sandbox.recording()), Cursor(open_recording(sandbox.recording()))
+    assert last["ranks"][0]["steps"] == int(sandbox.read("job.out"))
+    while player.step():
+        pass
+    assert report(diagnose(player.model.snapshot())) == last
