@@ -31,6 +31,13 @@ def test_the_figures_at_any_moment_are_those_of_a_job_that_is_compared_each_seco
         assert own["seconds"] == pytest.approx(other["seconds"], abs=0.005)
 
 
+def test_a_job_with_many_messages_is_compared_before_they_pile_up():
+    job = Job(pipeline=4, microbatches=100, layers=1, layer_us=3000, steps=5)
+    plain, calm = both_models(job, slice(1, None), until_us=4_500_000)
+    held, usual = (sum(len(rank.rows) for rank in each.state.ranks.values()) for each in (calm, plain))
+    assert calm.state.calm_beats < 2 and held < 2 * usual
+
+
 def test_a_hang_is_seen_as_soon_and_has_its_own_seconds_in_the_history():
     job = Job(data=2, layer_us=350_000, steps=5, fault=Fault("freeze", (1,)))  # it freezes after 8.5 s
     plain, calm = both_models(job, slice(2, 9), until_us=40_000_000)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from ..wire import codes
 from ..wire.debug import Contained
 from ..wire.samples import Flight, RankFacts, RankTick, RegionTimes, Span, Tick
-from . import history, incidents, loaders, readings, spans, standstill, trend, waits
+from . import history, incidents, loaders, readings, rows, spans, standstill, trend, waits
 from .groups import Groups
 from .periods import Period, periods
 from .settlement import Settlement, has_rows
@@ -19,6 +19,7 @@ from .totals import Incident, NodeState, Table, Trend
 _SECOND_US = 1_000_000
 _RANKS_A_SECOND, _SLOWEST_BEAT_S = 1024, 4
 _CALM_BEATS = 10  # between two comparisons of a calm job's ranks
+_CALM_BYTES = 4096 * 8 * rows.WIDTH  # more rows than these gain nothing by waiting, and take much memory at once
 _JITTER_US = 300_000  # a tick may come this early; among many nodes, another follows at once
 _FLIGHT_STALL_US = 2_000_000
 _BASELINE_US = 30_000_000
@@ -169,7 +170,8 @@ class Model:
         waits.update_waits(state, self._groups)
         standstill.note_long_waits(state)
         standstill.update(state, self._heard())
-        if calm and state.calm_beats + 1 < _CALM_BEATS:
+        may_wait = calm and sum(len(each.rows) for each in state.ranks.values()) < _CALM_BYTES
+        if may_wait and state.calm_beats + 1 < _CALM_BEATS:
             state.calm_beats += 1
             return None
         return self._compare(state.calm_beats + 1)
