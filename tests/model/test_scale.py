@@ -10,8 +10,10 @@ from simulator import Fault, Job, Run
 
 from ddptop.feed.live.cluster import Cluster
 from ddptop.feed.live.pipes import Pipe
+from ddptop.feed.recorder.recorder import Recorder
 from ddptop.findings.diagnose import diagnose
-from ddptop.job.state import State
+from ddptop.job.model import Model
+from ddptop.job.state import CACHE_VERSION, State
 from ddptop.node.protocol import Update, Welcome, frame, greeting
 from ddptop.present.heading import without_findings
 from ddptop.recording.codec import encode, pack
@@ -45,15 +47,15 @@ def test_spans_that_were_held_back_are_no_progress_when_a_hung_job_is_killed():
 
 def test_a_viewer_that_is_behind_keeps_its_nodes_in_step():
     ends, nodes = {}, [GeneratedNode(index, 4, slow_rank=29, mesh=True) for index in range(4)]
-    ticks = {node.name: node.ticks(30) for node in nodes}
-    for name, own in ticks.items():
+    digests = {node.name: map(Recorder(None, Model()).take, node.ticks(30)) for node in nodes}
+    for name, own in digests.items():
         ends[name] = socket.socketpair()
-        welcome = Welcome(pack(State()), pack([]), [pack(next(own))], node=name)
+        welcome = Welcome(pack(State()), pack([]), [next(own)], node=name, version=CACHE_VERSION)
         ends[name][1].sendall(greeting() + frame(Update(welcome=welcome)))
     cluster = Cluster({name: partial(Pipe, ours) for name, (ours, _) in ends.items()})
     cluster.connect()
-    for name, own in ticks.items():
-        ends[name][1].sendall(b"".join(frame(Update(tick)) for tick in own))
+    for name, own in digests.items():
+        ends[name][1].sendall(b"".join(frame(Update(digest=digest)) for digest in own))
     while not cluster.ended:
         cluster.poll(1)
         times_us = [node.at_us for node in cluster.model.state.nodes.values()]

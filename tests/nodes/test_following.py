@@ -8,6 +8,7 @@ from simulator import START_US, Fault, Job, Run
 
 from ddptop.feed.cursor import Cursor
 from ddptop.feed.live.follower import Follower
+from ddptop.feed.live.lead import Lead
 from ddptop.feed.opening import open_recording
 from ddptop.findings.diagnose import diagnose
 from ddptop.node import jobs
@@ -22,7 +23,9 @@ def test_a_wrong_clock_that_only_collectives_show_is_set_right_after_a_long_star
         Tick(each.node, each.at_us - s * 10**6, job=each.job) for s in range(70, 0, -1) for each in training[:2]
     ]
     writers = {each.node: Writer(tmp_path, each.node, 1 << 40) for each in training[:2]}
-    follower = Follower(jobs.Job("simulated", "", "node0", 0, 0, recording=str(tmp_path)), saves=True)
+    follower = Follower(
+        jobs.Job("simulated", "", "node0", 0, 0, recording=str(tmp_path)), Lead(tmp_path, is_first=True)
+    )
     for ticks in (start_up[:10], start_up[10:], training):
         for tick in ticks:
             writers[tick.node].write(replace(tick, at_us=tick.at_us + off_s * 10**6 * (tick.node == "node1")))

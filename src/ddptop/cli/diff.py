@@ -62,6 +62,7 @@ def read_run(archive: Archive, path: str) -> run_diff.Run:
 
 
 def _sample(cursor: Cursor, steps: HeardSteps, limit_us: int) -> None:
+    cursor.use_ticks()
     steps.listen_to(cursor.model)
     until_us, enough = cursor.at_us + _SAMPLE_US, len(steps) + _SAMPLE_STEPS
     while cursor.at_us < limit_us and (cursor.at_us < until_us or len(steps) < enough) and cursor.step():

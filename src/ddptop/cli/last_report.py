@@ -1,8 +1,8 @@
 """`report.html`, which a run leaves in its recording.
 
-Of the nodes that share a folder, rank 0's sees them all, so its page replaces any other. Another node's is there in
-case that one dies, and replaces nothing. Rank 0's also writes it now and then while the job runs, as a node that
-fails, or a scheduler that kills every process, leaves nobody to write it at the end.
+Of the nodes that share a folder, the one that leads sees them all, so its page replaces any other. Another node's is
+there in case that one dies, and replaces nothing. The leader also writes it now and then while the job runs, as a node
+that fails, or a scheduler that kills every process, leaves nobody to write it at the end.
 """
 
 import os
@@ -58,9 +58,10 @@ class LastReport:
         with ignoring(Exception):  # it costs a chart its detail, and must not end the watch
             if now >= self._reading_due and self._time_series.note(self._live.snapshot()):
                 self._reading_due = now + self._time_series.pause_us / 1e6
-            if now >= self._page_due and 0 in self._live.model.state.ranks and self._is_done():
+            if now >= self._page_due and self._live.model.state.ranks and self._is_done():
                 self._page_due = now + _BETWEEN_PAGES_S
-                self._start([_SO_FAR, *self._live.merge_notices])
+                if 0 in self._live.snapshot().ranks:
+                    self._start([_SO_FAR, *self._live.merge_notices])
 
     def begin(self, notices: Sequence[str]) -> None:
         """The last page, which is written while the run prints its summary and waits for the collector."""

@@ -48,6 +48,9 @@ class Notifier:
         claim = f"{finding.code}-{snapshot.attempt}" if is_shared else None
         # Nodes count steps alike, but for the one that a rank is stuck in.
         claims = [f"{claim}-{snapshot.steps + near}" for near in (0, 1)] if claim else []
+        if not claims and (snapshot.unseen or len(snapshot.nodes) > 1):  # another launcher may take the lead
+            culprit = finding.ranks[0] if len(finding.ranks) == 1 else ""
+            claims = [f"{finding.code}-{finding.cause}-{snapshot.attempt}-{culprit}"]
         thread = threading.Thread(target=self._run, args=(json.dumps(message), claims), daemon=True)
         self._threads = [*(thread for thread in self._threads if thread.is_alive()), thread]
         thread.start()

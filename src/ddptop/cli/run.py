@@ -181,7 +181,7 @@ class _Watcher:
 
         started = self._started
         self._ready.wait()
-        live = Shared(started.job, detailed=True)
+        live = Shared(started.job, detailed=True, beside=lambda: self._live.follower if self._live else None)
         live.connect(may_start=False)
         self._terminal = terminal = TerminalUse(started.process.pid)
         try:

@@ -64,7 +64,7 @@ class Metrics:
 
     def _samples(self, diagnosis: Diagnosis, updated_us: int) -> Iterator[_Sample]:
         snapshot, node = diagnosis.snapshot, self._node
-        leads = node is None or (0 in snapshot.ranks and snapshot.ranks[0].node == node)
+        leads = node is None or 0 in snapshot.ranks  # its own, or it joins all nodes
         here: _Labels = {"node": node}
         yield "last_update_timestamp_seconds", here, updated_us / 1e6 or None
         yield "hung", here, _hung(diagnosis)

@@ -31,8 +31,14 @@ class Feed(Protocol):
     def next_us(self) -> int | None:
         """The time of the next tick. None at the end, until the archive grows."""
 
+    def step(self) -> None:
+        """Have the model take that tick, or a digest that stands for it."""
+
+    def use_ticks(self) -> None:
+        """From here on, no digests: each span is wanted."""
+
     def pop(self) -> Tick:
-        """That tick, which the caller must apply to the model."""
+        """After `use_ticks`: that tick, which the caller must apply to the model."""
 
 
 class Archive(ABC):
@@ -78,6 +84,12 @@ class PlainFeed:
             self._ticks = self._ticks_after(self.model.state.at_us)
             self._next = next(self._ticks, None)
         return self._next.at_us if self._next else None
+
+    def step(self) -> None:
+        self.model.apply(self.pop())
+
+    def use_ticks(self) -> None:
+        pass
 
     def pop(self) -> Tick:
         tick, self._next = self._next, None

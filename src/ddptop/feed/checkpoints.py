@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import msgspec
 
+from ..job.scale import checkpoint_s
 from ..job.totals import Incident
 from ..recording.attempts import Members
 from ..recording.codec import MAX_SUMMARY_BYTES, pack, unpack
@@ -12,9 +13,10 @@ from ..recording.layout import ALL_NODES
 from ..recording.reader import Recording
 from ..recording.writer import Writer
 from .archive import FOREVER_US, IncidentTime
-from .merge import Checkpoint, Merge
+from .merge import ROUND_US, Checkpoint, Merge
 from .summaries import Summaries, decode_state
 
+LATE_US = 3_000_000
 _SETTLED_US = 90_000_000  # by then even a slow file system shows every node's ticks
 _MAX_BYTES = 48 << 20
 
@@ -31,11 +33,12 @@ class _Saved(msgspec.Struct):
     offsets_us: dict[str, int]
     taken_us: dict[str, int]
     partial: bool = False
+    incomplete: set[str] = set()
 
 
 def _read(packed: bytes) -> Checkpoint:
     saved = unpack(packed, _Saved, MAX_SUMMARY_BYTES)
-    return Checkpoint(decode_state(saved.state), saved.offsets_us, saved.taken_us, saved.partial)
+    return Checkpoint(decode_state(saved.state), saved.offsets_us, saved.taken_us, saved.partial, saved.incomplete)
 
 
 class Checkpoints:
@@ -68,11 +71,13 @@ class Checkpoints:
 
     def keep(self, merge: Merge) -> None:
         state = merge.model.state
-        if state.at_us <= max(self._saved[0], self._kept[-1].at_us if self._kept else 0):
+        latest_us = max(self._saved[0], self._kept[-1].at_us if self._kept else 0)
+        if state.at_us - (latest_us or state.first_us) <= checkpoint_s(len(state.ranks)) * 1_000_000 - ROUND_US + 1:
             return
         self._kept.append(_Kept(state.at_us, pack(merge.checkpoint()), tuple(merge.model.incidents), state.incidents))
         self._bytes += _weight(self._kept[-1])
-        self.save(state.at_us - _SETTLED_US)
+        on_time = [node.end or node.at_us > state.at_us - LATE_US for node in state.nodes.values()]
+        self.save(state.at_us - _SETTLED_US * (sum(map(bool, on_time)) < len(self._members)))
         if self._bytes > _MAX_BYTES:
             self._kept = self._kept[::-2][::-1]
             self._bytes = sum(map(_weight, self._kept))

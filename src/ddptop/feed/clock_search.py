@@ -5,8 +5,9 @@ from itertools import islice
 from ..recording.attempts import Members
 from ..recording.reader import Recording
 from . import clocks
+from .node_samples import NodeSamples
 
-_BATCH_TICKS = 15
+_BATCH_TICKS = 5
 _MAX_TICKS = 1800  # a node that has met no other by then keeps the offset that the file system's clock gave
 _MAX_ENDS = 50_000
 
@@ -14,7 +15,7 @@ _MAX_ENDS = 50_000
 class ClockSearch:
     def __init__(self, recording: Recording, members: Members) -> None:
         self.offsets_us = {node: recording.skew_us(node) for node in members}
-        self._recording = recording
+        self._samples = {node: NodeSamples(recording.track(number, node)) for node, number in members.items()}
         self._members = members
         thinned_us = max(
             (us + self.offsets_us[node] for node in members if (us := recording.thinned_until_us(members[node], node))),
@@ -29,6 +30,10 @@ class ClockSearch:
     def is_over(self) -> bool:
         """Until then, an offset may be a guess that the first collectives will overturn."""
         return not self._open or any(map(self._has_read_enough, self._members))
+
+    def adopt(self, offsets_us: dict[str, int]) -> None:
+        """What an earlier search has found."""
+        self.offsets_us, self._open = dict(offsets_us), set()
 
     def advance(self) -> None:
         """As far as the recording goes now."""
@@ -50,7 +55,7 @@ class ClockSearch:
     def _read(self, node: str) -> int:
         before = self._ticks_read[node]
         if not self._has_read_enough(node):
-            for tick in islice(self._recording.ticks(self._members[node], node, self._read_us[node]), _BATCH_TICKS):
+            for tick in islice(self._samples[node].after(self._read_us[node]), _BATCH_TICKS):
                 clocks.note_ends(self._ends[node], tick)
                 self._read_us[node] = tick.at_us
                 self._ticks_read[node] += 1

@@ -3,17 +3,23 @@
 from collections.abc import Iterable
 from statistics import median_low
 
+from ..job.digest import Digest
 from ..wire import codes
 from ..wire.samples import Tick
 
 ENOUGH = 8  # collectives in common, for a median that one late wake-up does not move
+MANY_NODES = 64
+_AGREED_US = 20_000  # among so many, it is not worth the work to move a node's times by less
 DRIFT_US = 250_000  # once a clock is set it is moved only by more than this, as each move jolts its ranks' times
 
 Ends = dict[tuple[int, int], int]  # when a node left each collective by its own clock, by group and seq
 
 
-def note_ends(ends: Ends, tick: Tick) -> None:
+def note_ends(ends: Ends, tick: Tick | Digest) -> None:
     """One rank stands for its node."""
+    if isinstance(tick, Digest):
+        ends.update({(group, seq): end_us for group, seq, end_us in tick.ends})
+        return
     rank = next((rank for rank in tick.ranks if rank.spans and rank.now), None)
     if rank is None or rank.now is None:
         return
@@ -33,6 +39,7 @@ def align(ends: dict[str, Ends], offsets_us: dict[str, int], tolerance_us: int =
 
     The first node by name that has left a collective keeps its offset. So does one with none in common.
     """
+    tolerance_us = max(tolerance_us, _AGREED_US * (len(offsets_us) > MANY_NODES))
     todo = sorted(node for node in ends if ends[node])
     known: Ends = {}
     support: dict[str, int] = {}
@@ -50,10 +57,10 @@ def align(ends: dict[str, Ends], offsets_us: dict[str, int], tolerance_us: int =
     return support
 
 
-def ends_of(ticks: Iterable[Tick]) -> Ends:
+def ends_of(digests: Iterable[Digest]) -> Ends:
     ends: Ends = {}
-    for tick in ticks:
-        note_ends(ends, tick)
+    for digest in digests:
+        note_ends(ends, digest)
     return ends
 
 

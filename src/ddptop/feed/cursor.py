@@ -12,6 +12,7 @@ from .archive import FOREVER_US, Archive, Feed, PlainFeed
 _NEAR_US = 15_000_000  # playing this far is quicker than starting from a summary
 _GUESSES = 6
 _GROWTH_S = 2.5  # a writer adds a tick each second
+_FOLLOW_S = 5  # a reader that cannot keep up must still show how far it has come
 _SKEW_US = 3_600_000_000  # a recording that seems older than this is old, whatever the clocks
 
 
@@ -81,8 +82,7 @@ class Cursor:
             return True
         if self._feed.next_us() is None:
             return False
-        tick = self._feed.pop()
-        self.model.apply(tick)
+        self._feed.step()
         return True
 
     def follow(self) -> bool:
@@ -93,7 +93,8 @@ class Cursor:
             self.seek_end()
         elif not self.step():
             return False
-        while self.step():
+        deadline = time.monotonic() + _FOLLOW_S
+        while time.monotonic() < deadline and self.step():
             pass
         self._grew = (self.at_us, time.monotonic())
         return True
@@ -106,8 +107,13 @@ class Cursor:
                 return
             time.sleep(0.2)
 
+    def use_ticks(self) -> None:
+        """Until the next seek, the model sees every span."""
+        self._feed.use_ticks()
+
     def rest(self) -> Iterator[Tick]:
         """The ticks from here on, each of which the caller must apply to the model."""
+        self.use_ticks()
         while self._feed.next_us() is not None:
             yield self._feed.pop()
 

@@ -1,25 +1,31 @@
-"""Folds the ticks of several nodes into one model, on one clock and as one attempt."""
+"""Joins several nodes in one model, on one clock and as one attempt."""
 
+import gc
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import TypeVar
 
-from msgspec import Struct, structs
+from msgspec import Raw, Struct, structs
 
 from ..findings.diagnose import Diagnosis, suspects
+from ..job import digest as digests
+from ..job.digest import Digest
 from ..job.model import Model
-from ..job.series import Series
-from ..job.state import RankState, State
-from ..job.totals import Incident, LoaderState, LoaderTally, NodeState, Seen
+from ..job.scale import is_bulk
+from ..job.state import CACHE_VERSION, Origin, State
+from ..job.totals import Incident
+from ..recording.codec import Damaged, encode, unpack
 from ..wire.debug import ignoring
 from ..wire.samples import Tick
 from . import clocks
 
-ROUND_US = 30_000_000  # between corrections of the clocks, and between checkpoints
+ROUND_US = 30_000_000  # between corrections of the clocks
 FOCUS_EVERY_S = 2.5  # a collector samples a culprit for 3 s after each request
+OTHER_VERSION = "its ddptop is of another version. Install the same one on every host"
 _FILES = 10_000
+_OBJECTS_TO_A_COLLECTION = 500_000
+_ENDS_KEPT = 48  # of a node's digests, in a round
 
-T = TypeVar("T")
+Sample = Tick | Digest
 
 
 class Checkpoint(Struct):
@@ -29,6 +35,7 @@ class Checkpoint(Struct):
     offsets_us: dict[str, int]  # added to each node's times
     taken_us: dict[str, int]  # each node's latest tick in `state`, by its own clock
     partial: bool = False  # the totals begin at `state.first_us`, and the run began earlier
+    incomplete: set[str] = set()  # the nodes that have held back some of their state, which ticks would build on
 
 
 class Merge:
@@ -37,13 +44,14 @@ class Merge:
         self.offsets_us = dict(start.offsets_us)
         self.taken_us = dict(start.taken_us)
         self.partial = start.partial
+        self.incomplete = set(start.incomplete)
         self._attempt = start.state.attempt
         self._ends: dict[str, clocks.Ends] = {}
         self._round = start.state.at_us // ROUND_US
 
     def checkpoint(self) -> Checkpoint:
         """It shares the model's state, so pack it before the next tick."""
-        return Checkpoint(self.model.state, self.offsets_us, self.taken_us, self.partial)
+        return Checkpoint(self.model.state, self.offsets_us, self.taken_us, self.partial, self.incomplete)
 
     def begins_round(self, at_us: int) -> bool:
         return at_us // ROUND_US > self._round
@@ -53,8 +61,8 @@ class Merge:
         clocks.align(self._ends, self.offsets_us, clocks.DRIFT_US)
         self._ends, self._round = {}, at_us // ROUND_US
 
-    def aligned_us(self, tick: Tick) -> int:
-        return tick.at_us + self.offsets_us[tick.node]
+    def aligned_us(self, sample: Sample) -> int:
+        return sample.at_us + self.offsets_us[sample.node]
 
     def admit(self, tick: Tick) -> Tick:
         """The tick as the model must see it. The caller applies it."""
@@ -62,36 +70,64 @@ class Merge:
         self.taken_us[tick.node] = tick.at_us
         return replace(tick, at_us=self.aligned_us(tick), attempt=self._attempt)
 
+    def join(self, digest: Digest) -> None:
+        if len(ends := self._ends.setdefault(digest.node, {})) < _ENDS_KEPT:
+            clocks.note_ends(ends, digest)
+        self.taken_us[digest.node], digest.attempt = digest.at_us, self._attempt
+        if digest.is_bulk:
+            self.incomplete.add(digest.node)
+        self.model.join(digest, self.offsets_us[digest.node])
 
-def from_the_middle(states: dict[str, State], offsets_us: dict[str, int], attempt: int) -> Checkpoint:
+    def restore(self, node: str, own: State, is_bulk: bool = False) -> None:
+        """Take all that the node's own model knows of its ranks. Ticks can follow only if that is not `is_bulk`."""
+        ranks = [rank for _, rank in sorted(own.ranks.items())]
+        changes = {name: Raw(encode(value)) for name, value in digests.values_of_node(own, node, ranks).items()}
+        self.model.take_in(
+            Digest(node, own.at_us, self._attempt, sorted(own.ranks), changes=changes, is_bulk=is_bulk),
+            self.offsets_us[node],
+        )
+        (self.incomplete.add if is_bulk else self.incomplete.discard)(node)
+
+
+def unpack_digest(packed: bytes) -> Digest:
+    """Raises Damaged."""
+    digest = unpack(packed, Digest)
+    if digest.version != CACHE_VERSION:
+        raise Damaged(OTHER_VERSION)
+    return digest
+
+
+def from_the_middle(states: dict[str, State], offsets_us: dict[str, int], attempt: int) -> Merge:
     """A start from each node's own state of about the same moment.
 
     A node alone cannot tell a wait for another node from a transfer, so its totals are left behind.
     What it knows of how its ranks stand is kept: a hang that began hours ago is diagnosed all the same.
     """
-    merged = State(attempt=attempt)
+    at_us = max(state.at_us + offsets_us[node] for node, state in states.items())
+    taken_us = {node: state.at_us for node, state in states.items()}
+    merge = Merge(Checkpoint(State(None, attempt, at_us, at_us, baseline_us=at_us), offsets_us, taken_us, partial=True))
     for node, state in sorted(states.items()):
-        offset_us = offsets_us[node]
-        merged.job, merged.set_up = merged.job or state.job, merged.set_up or state.set_up
-        merged.at_us = max(merged.at_us, state.at_us + offset_us)
-        merged.nodes.update({name: _node(node, offset_us) for name, node in state.nodes.items()})
-        merged.ranks.update({number: _rank(rank, offset_us) for number, rank in state.ranks.items()})
-        if 0 in state.ranks:
-            merged.step_times_us = state.step_times_us
-    merged.first_us = merged.baseline_us = merged.at_us
-    return Checkpoint(merged, offsets_us, {node: state.at_us for node, state in states.items()}, partial=True)
+        merge.restore(node, state, is_bulk(state))
+    merged = merge.model.state
+    for rank in merged.ranks.values():
+        tallies = {number: loader.tally for number, loader in rank.loaders.items()}
+        rank.origin = Origin(tallies, rank.evaluation_us, rank.evaluation_compute_us)
+        digests.count_from_origin(rank, digests.KINDS)
+    merged.step_times_us = next((state.step_times_us for state in states.values() if 0 in state.ranks), [])
+    merged.cache = 0  # so that a model finds out who waits for whom
+    return Merge(merge.checkpoint())
 
 
-def earlier_incidents(own: dict[str, Iterable[Incident]], start: Checkpoint) -> list[Incident]:
+def take_earlier_incidents(merge: Merge, own: dict[str, Iterable[Incident]]) -> None:
     """The nodes' own, up to that start. One without a rank may have been a wait for another node."""
     moved = [
-        structs.replace(incident, at_us=incident.at_us + start.offsets_us[node])
+        structs.replace(incident, at_us=incident.at_us + merge.offsets_us[node])
         for node, incidents in own.items()
         for incident in incidents
-        if incident.rank is not None and incident.at_us + incident.for_us <= start.taken_us.get(node, 0)
+        if incident.rank is not None and incident.at_us + incident.for_us <= merge.taken_us.get(node, 0)
     ]
-    start.state.incidents = len(moved)
-    return sorted(moved, key=lambda incident: incident.at_us)
+    merge.model.state.incidents = len(moved)
+    merge.model.incidents += sorted(moved, key=lambda incident: incident.at_us)
 
 
 def partial_notice(partial: bool) -> list[str]:
@@ -107,64 +143,13 @@ def wanted_focus(diagnosis: Diagnosis) -> list[tuple[int, int, int]]:
     return [] if diagnosis.snapshot.ended else [target for target, urgent in suspects(diagnosis).items() if urgent]
 
 
-def allow_many_files() -> None:
-    """Each node keeps a file or a connection open, and the usual soft limit is 1,024."""
+def allow_many_nodes(count: int) -> None:
+    """Each keeps a file or a connection open, and the usual soft limit is 1,024. Each has thousands of objects too."""
+    if count > clocks.MANY_NODES:
+        gc.set_threshold(_OBJECTS_TO_A_COLLECTION)
     with ignoring(ImportError, ValueError, OSError):
         import resource  # not on Windows, where recordings open too
 
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
         if 0 <= soft < _FILES:
             resource.setrlimit(resource.RLIMIT_NOFILE, (_FILES if hard < 0 else min(_FILES, hard), hard))
-
-
-def _node(node: NodeState, offset_us: int) -> NodeState:
-    gpus = {
-        index: structs.replace(gpu, at_us=gpu.at_us + offset_us, faults=_shifted(gpu.faults, offset_us))
-        for index, gpu in node.gpus.items()
-    }
-    return structs.replace(node, at_us=node.at_us + offset_us, gpus=gpus, series=_series(node.series, offset_us))
-
-
-def _series(every: dict[str, Series], offset_us: int) -> dict[str, Series]:
-    return {name: series.shifted(offset_us) for name, series in every.items()}
-
-
-def _shifted(series: list[tuple[int, T]], offset_us: int) -> list[tuple[int, T]]:
-    return [(at_us + offset_us, value) for at_us, value in series]
-
-
-def _rank(rank: RankState, offset_us: int) -> RankState:
-    return structs.replace(
-        rank,
-        rows=bytearray(),
-        loader_baselines=[],
-        held_by=None,
-        total_us=0,
-        began_us=-1,
-        alive_us=rank.alive_us + offset_us,
-        died_us=rank.died_us and rank.died_us + offset_us,
-        waited=rank.waited and structs.replace(rank.waited, at_us=rank.waited.at_us + offset_us),
-        evaluation_us=0,
-        evaluation_compute_us=0,
-        last_readings=None,
-        worked_us=rank.worked_us and rank.worked_us + offset_us,
-        at_us=rank.at_us + offset_us,
-        warm_up_us=None if rank.warm_up_us is None else 0,
-        loaders={number: _loader(loader, offset_us) for number, loader in rank.loaders.items()},
-        stacks=[_seen(seen, offset_us) for seen in rank.stacks],
-        vitals={
-            mover: structs.replace(vitals, signs_us=vitals.signs_us + offset_us, woke_us=vitals.woke_us + offset_us)
-            for mover, vitals in rank.vitals.items()
-        },
-        moved_us={mover: at_us + offset_us for mover, at_us in rank.moved_us.items()},
-        series=_series(rank.series, offset_us),
-    )
-
-
-def _loader(loader: LoaderState, offset_us: int) -> LoaderState:
-    return structs.replace(loader, tally=LoaderTally(), at_us=loader.at_us + offset_us)
-
-
-def _seen(seen: Seen, offset_us: int) -> Seen:
-    stall_us = None if seen.stall_us is None else seen.stall_us + offset_us
-    return structs.replace(seen, at_us=seen.at_us + offset_us, stall_us=stall_us)

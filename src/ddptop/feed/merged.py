@@ -1,10 +1,11 @@
 """All nodes' parts of one attempt, as one archive.
 
-A node's own summaries cannot tell a wait for another node from a transfer, so they are not used. The ticks
-are folded together instead, from the nearest checkpoint that `ddptop run` saved or that this process passed.
+A node's own summaries cannot tell a wait for another node from a transfer, so they are not used. Its digests
+or ticks are joined instead, from the nearest checkpoint that `ddptop run` saved or that this process passed.
 """
 
 import heapq
+import time
 from collections.abc import Callable, Iterator
 
 from ..job.model import Model
@@ -15,15 +16,25 @@ from ..recording.codec import MAX_SUMMARY_BYTES, pack, unpack
 from ..recording.reader import Recording
 from ..wire.samples import Tick
 from .archive import Archive, Feed, IncidentTime
-from .checkpoints import Checkpoints
+from .checkpoints import LATE_US, Checkpoints
 from .clock_search import ClockSearch
-from .clocks import DRIFT_US
+from .clocks import DRIFT_US, MANY_NODES
 from .cursor import Cursor
-from .merge import ROUND_US, Checkpoint, Merge, allow_many_files, earlier_incidents, from_the_middle, partial_notice
+from .merge import (
+    ROUND_US,
+    Checkpoint,
+    Merge,
+    Sample,
+    allow_many_nodes,
+    from_the_middle,
+    partial_notice,
+    take_earlier_incidents,
+)
+from .node_samples import NodeSamples
 from .recorded import Recorded
 
 _TICK_US = 2_000_000  # the most that lies between two ticks of a node that is well
-_LATE_US = 3_000_000
+_LOOK_S = 0.001  # for each node, between two looks at the folder
 
 
 class Merged(Archive):
@@ -34,7 +45,7 @@ class Merged(Archive):
         members: Members,
         successor: Callable[[], Archive | None] = lambda: None,
     ) -> None:
-        allow_many_files()
+        allow_many_nodes(len(members))
         self.nodes = {node: Recorded(recording, number, node) for node, number in members.items()}
         self.checkpoints = Checkpoints(recording, members)
         self._recording = recording
@@ -42,11 +53,12 @@ class Merged(Archive):
         self._members = members
         self._successor = successor
         self._search = ClockSearch(recording, members)
+        if (saved := self.checkpoints.last_saved) and len(members) > MANY_NODES:
+            self._search.adopt(saved.offsets_us)
         self._search.advance()
         self._offsets_us = dict(self._search.offsets_us)
         self._late_start: tuple[bytes, list[Incident]] | None = None
         self._thinned_us = self._find_thinned_us()
-        saved = self.checkpoints.last_saved
         if self._thinned_us > (saved.state.at_us if saved else 0):
             self._late_start = self._start_after(self._thinned_us)
 
@@ -71,6 +83,9 @@ class Merged(Archive):
 
     def feed_before(self, at_us: int, with_incidents: bool = True) -> Feed:
         return MergedFeed(self, self.merge_before(at_us, with_incidents))
+
+    def samples_of(self, node: str) -> NodeSamples:
+        return NodeSamples(self._recording.track(self._members[node], node))
 
     def merge_before(self, at_us: int, with_incidents: bool = True) -> Merge:
         merge = self.checkpoints.before(at_us, self._thinned_us, with_incidents)
@@ -109,56 +124,81 @@ class Merged(Archive):
         cursors = {node: Cursor(archive) for node, archive in self.nodes.items()}
         for node, cursor in cursors.items():
             cursor.seek(thinned_us + ROUND_US - self._offsets_us[node])  # by then each has a summary to go on from
-        start = from_the_middle(
+        merge = from_the_middle(
             {node: cursor.model.state for node, cursor in cursors.items()}, self._offsets_us, self._attempt
         )
-        incidents = earlier_incidents({node: cursor.model.incidents for node, cursor in cursors.items()}, start)
-        return pack(start), incidents
+        take_earlier_incidents(merge, {node: cursor.model.incidents for node, cursor in cursors.items()})
+        return pack(merge.checkpoint()), list(merge.model.incidents)
 
 
 class MergedFeed:
     def __init__(self, archive: Merged, merge: Merge) -> None:
         self.merge = merge
         self._archive = archive
-        self._heads: list[tuple[int, str, Tick, Iterator[Tick]]] = []  # a heap of each node's next tick
+        self._readers: dict[str, Callable[[int], Iterator[Sample]]] = {}
+        self._heads: list[tuple[int, str, Sample, Iterator[Sample]]] = []  # a heap of each node's next one
+        self._looked = -float("inf")
 
     @property
     def model(self) -> Model:
         return self.merge.model
 
     def next_us(self) -> int | None:
-        if not self._heads:
+        """Among many nodes there is always one with news, so looks are spaced out."""
+        count = len(self._archive.nodes)
+        if not self._heads and (count <= MANY_NODES or time.monotonic() - self._looked > _LOOK_S * count):
             self._look_again()
         return self._heads[0][0] if self._heads else None
 
+    def use_ticks(self) -> None:
+        self._readers = {node: archive.ticks for node, archive in self._archive.nodes.items()}
+        self._open_nodes()
+
+    def step(self) -> None:
+        if isinstance(sample := self._take(), Tick):
+            self.model.apply(self._admit(sample))
+        else:
+            self.merge.join(sample)
+
     def pop(self) -> Tick:
+        tick = self._take()
+        assert isinstance(tick, Tick)
+        return self._admit(tick)
+
+    def _take(self) -> Sample:
         merge = self.merge
         if merge.begins_round(self._heads[0][0]):
             merge.begin_round(self._heads[0][0])
             self._archive.checkpoints.keep(merge)
-            self._heads = sorted((merge.aligned_us(tick), node, tick, rest) for _, node, tick, rest in self._heads)
-        _, _, tick, rest = heapq.heappop(self._heads)
+            self._heads = sorted((merge.aligned_us(each), node, each, rest) for _, node, each, rest in self._heads)
+        _, _, sample, rest = heapq.heappop(self._heads)
         self._push(rest)
-        return merge.admit(tick)
+        return sample
 
-    def _push(self, ticks: Iterator[Tick]) -> None:
-        if (tick := next(ticks, None)) is not None and tick.node in self.merge.offsets_us:
-            heapq.heappush(self._heads, (self.merge.aligned_us(tick), tick.node, tick, ticks))
+    def _admit(self, tick: Tick) -> Tick:
+        if tick.node in self.merge.incomplete:
+            (own := Cursor(self._archive.nodes[tick.node])).seek(self.merge.taken_us[tick.node])
+            self.merge.restore(tick.node, own.model.state)
+        return self.merge.admit(tick)
+
+    def _push(self, samples: Iterator[Sample]) -> None:
+        if (sample := next(samples, None)) is not None and sample.node in self.merge.offsets_us:
+            heapq.heappush(self._heads, (self.merge.aligned_us(sample), sample.node, sample, samples))
 
     def _open_nodes(self) -> None:
-        self._heads = []
-        for node, archive in self._archive.nodes.items():
-            self._push(archive.ticks(self.merge.taken_us.get(node, 0)))
+        self._heads, self._looked = [], time.monotonic()
+        self._readers = self._readers or {node: self._archive.samples_of(node).after for node in self._archive.nodes}
+        for node, read in self._readers.items():
+            self._push(read(self.merge.taken_us.get(node, 0)))
 
     def _look_again(self) -> None:
         self._open_nodes()
         reached_us = self.model.state.at_us
-        if not self._heads or (late_us := self._heads[0][0]) > reached_us - _LATE_US:
+        if not self._heads or (late_us := self._heads[0][0]) > reached_us - LATE_US or len(self._readers) > MANY_NODES:
             return
-        # A node that seemed lost was only slow to show up in the folder. Fold that time again, with it.
+        # A node that seemed lost was only slow to show up in the folder. Join that time again, with it.
         self._archive.checkpoints.forget_from(late_us)
         self.merge = self._archive.merge_before(late_us)
         self._open_nodes()
         while self._heads and self._heads[0][0] < reached_us:
-            tick = self.pop()
-            self.model.apply(tick)
+            self.step()

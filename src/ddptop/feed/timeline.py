@@ -50,6 +50,7 @@ class Timeline:
     def __init__(self, live: Watched | None = None, archive: Archive | None = None) -> None:
         self.messages: list[str] = []
         self.watched: list[Rank] = []  # are sampled for as long as they are here; any thread may set it
+        self.shown: list[int] = []  # the ranks whose latest readings a screen wants; the same
         self._focused = 0.0
         self._live = live
         self._cursor = None if archive is None else Cursor(archive)
@@ -75,11 +76,12 @@ class Timeline:
             self.messages.append(self._live.answers.popleft().answer or "")
         now = time.monotonic()
         passed_s, self._polled = now - self._polled, now
-        if self._live and not self._live.ended and self.watched and now - self._focused > FOCUS_EVERY_S:
+        if self._live and (self.watched or self.shown) and now - self._focused > FOCUS_EVERY_S and not self._live.ended:
             self._focused = now
-            self._live.send(
-                Request("focus", targets=[process for rank in self.watched for process in _processes(rank)])
-            )
+            if self.watched:
+                self._live.send(Request("focus", targets=[each for rank in self.watched for each in _processes(rank)]))
+            if self.shown:
+                self._live.send(Request("show", self.shown))
         if self._cursor is not None and self._mode == "playing":
             changed |= self._play(self._cursor, passed_s)
         if now - self._drawn >= _FOLLOW_S * (1 if self._live is None else 2):

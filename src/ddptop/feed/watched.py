@@ -6,11 +6,13 @@ from collections import deque
 
 from ..findings.diagnose import Diagnosis, diagnose
 from ..job.model import Model
+from ..job.scale import beat_s
 from ..job.snapshot import Snapshot
 from ..node.protocol import Request, Update
 from .archive import Archive
 
 _OUTPUT_KEPT = 5000
+_SILENT_S = 2
 
 
 class Watched(ABC):
@@ -19,6 +21,7 @@ class Watched(ABC):
         self.output: deque[str] = deque(maxlen=_OUTPUT_KEPT)
         self.answers: deque[Update] = deque()
         self._heard = time.monotonic()
+        self._latest: tuple[object, Diagnosis] | None = None
 
     @property
     def ended(self) -> bool:
@@ -48,11 +51,22 @@ class Watched(ABC):
     def close(self) -> None: ...
 
     def snapshot(self) -> Snapshot:
-        silent_s = time.monotonic() - self._heard
-        return self.model.snapshot(self.model.state.at_us + int(silent_s * 1e6) if silent_s > 2 else None)
+        silent_s = self._silent_s
+        return self.model.snapshot(self.model.state.at_us + int(silent_s * 1e6) if silent_s > _SILENT_S else None)
 
     def diagnosis(self) -> Diagnosis:
-        return diagnose(self.snapshot())
+        """Of many ranks, one for each beat, unless it grows stale."""
+        state = self.model.state
+        made_of = (
+            (state.first_us, state.beat_us) if beat_s(len(state.ranks)) > 1 and self._silent_s < _SILENT_S else None
+        )
+        if made_of is None or self._latest is None or self._latest[0] != made_of:
+            self._latest = made_of, diagnose(self.snapshot())
+        return self._latest[1]
+
+    @property
+    def _silent_s(self) -> float:
+        return time.monotonic() - self._heard
 
     def wait_for_tick(self, timeout_s: float) -> None:
         beat_us, deadline = self.model.state.beat_us, time.monotonic() + timeout_s

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from types import ModuleType
 
 from ..job.snapshot import STALE_US, Snapshot
@@ -69,6 +70,8 @@ _SLOWDOWNS = (
     slowing_down,
     evaluation,
 )
+# Whatever these find in a whole job, they find on one of its nodes too.
+_LOCAL = (repeated_order, unsynced_gradients, debug_mode, memory, gpu_memory, leaks, open_files, throttled_gpu)
 
 
 @dataclass(frozen=True)
@@ -76,8 +79,9 @@ class Diagnosis:
     snapshot: Snapshot
     findings: list[Finding]  # the worst first
     ignored: list[Finding] = field(default_factory=list)  # by --ignore
+    claims: frozenset[str] = frozenset()  # the local rules that have found anything, before the resolver
 
-    @property
+    @cached_property
     def wall_time(self) -> WallTime | None:
         return wall_time(self.snapshot, hung=self.hang is not None)
 
@@ -87,7 +91,7 @@ class Diagnosis:
         is_hung = any(finding.code == "hang" or finding.cause == "timeout" for finding in self.findings + self.ignored)
         return self.snapshot.hang_snapshot if is_hung else None
 
-    @property
+    @cached_property
     def state(self) -> str:
         snapshot = self.snapshot
         if snapshot.ended:
@@ -108,13 +112,17 @@ class Diagnosis:
 def diagnose(snapshot: Snapshot) -> Diagnosis:
     rules = _FAULTS + _slowdowns(snapshot) if slowdown.has_settled(snapshot) else _FAULTS
     failures = dict(snapshot.failures)
-    findings = resolver.resolved(snapshot, _checked(snapshot, rules, failures))
+    if snapshot.claims is not None:
+        rules = tuple(rule for rule in rules if rule not in _LOCAL or _name_of(rule) in snapshot.claims)
+    found = {rule: _checked(snapshot, (rule,), failures) for rule in rules}
+    claims = frozenset(_name_of(rule) for rule in _LOCAL if found.get(rule))
+    findings = resolver.resolved(snapshot, [finding for own in found.values() for finding in own])
     with Contained(failures, "the rule unexplained"):
         findings += unexplained.check(snapshot, findings) if slowdown.has_settled(snapshot) and not failures else ()
     with Contained(failures, "ranking what is inside"):
         findings = [top_rows.with_top_rows(snapshot, finding) for finding in findings]
     snapshot = replace(snapshot, failures=failures) if failures else snapshot
-    return ignoring(Diagnosis(snapshot, resolver.worst_first(findings)), snapshot.job.ignored)
+    return ignoring(Diagnosis(snapshot, resolver.worst_first(findings), claims=claims), snapshot.job.ignored)
 
 
 def ignoring(diagnosis: Diagnosis, names: Collection[str]) -> Diagnosis:
@@ -122,15 +130,19 @@ def ignoring(diagnosis: Diagnosis, names: Collection[str]) -> Diagnosis:
     if not (ignored := [finding for finding in diagnosis.findings if finding.code in names or finding.name in names]):
         return diagnosis
     kept = [finding for finding in diagnosis.findings if not any(finding is other for other in ignored)]
-    return Diagnosis(diagnosis.snapshot, kept, diagnosis.ignored + ignored)
+    return replace(diagnosis, findings=kept, ignored=diagnosis.ignored + ignored)
 
 
 def _checked(snapshot: Snapshot, rules: tuple[ModuleType, ...], failures: dict[str, str]) -> list[Finding]:
     findings: list[Finding] = []
     for rule in rules:
-        with Contained(failures, f"the rule {rule.__name__.rpartition('.')[2].replace('_', '-')}"):
+        with Contained(failures, f"the rule {_name_of(rule)}"):
             findings += rule.check(snapshot)
     return findings
+
+
+def _name_of(rule: ModuleType) -> str:
+    return rule.__name__.rpartition(".")[2].replace("_", "-")
 
 
 def suspects(diagnosis: Diagnosis) -> dict[tuple[int, int, int], bool]:

@@ -43,7 +43,7 @@ class Slowdown:
         return severity_of(self.level)
 
     def lost_us(self, cause: int) -> dict[int, int]:
-        return {number: tally.lost_us[cause] for number, tally in self.period.tallies.items()}
+        return self.period.by_rank("lost_us", cause)
 
 
 def severity_of(share: float) -> Severity:
@@ -68,7 +68,7 @@ def measure(snapshot: Snapshot, cause: int) -> Slowdown:
         return Slowdown(snapshot.whole, whole, None, whole)
     # A fault that begins on the second day is a small share of the whole run, yet it matters now.
     worse = recent >= INFO and recent > _CLEARLY_WORSE * whole
-    if worse and any(tally.events[cause] >= REPEATED for tally in snapshot.recent.tallies.values()):
+    if worse and max(snapshot.recent.by_rank("events", cause).values()) >= REPEATED:
         return Slowdown(snapshot.recent, whole, recent, max(recent, snapshot.held[1][cause]))
     return Slowdown(snapshot.whole, whole, None, max(whole, snapshot.held[0][cause]))
 

@@ -100,7 +100,7 @@ def _in_one_function(snapshot: Snapshot, cause: str, late: list[int], share: flo
 
 def _late_ranks(snapshot: Snapshot) -> list[int]:
     """Those that are charged with most of the waiting, if the others are charged with little."""
-    caused_us = {number: tally.caused_us for number, tally in snapshot.whole.tallies.items()}
+    caused_us = snapshot.whole.by_rank("caused_us")
     late = slowdown.leaders(caused_us, _LATE_TOO)
     stand_out = sum(caused_us[each] for each in late) >= _MOST_OF_THE_BLAME * sum(caused_us.values())
     shares = snapshot.whole.peer_shares

@@ -47,11 +47,10 @@ def wall_time(snapshot: Snapshot, hung: bool) -> WallTime | None:
         worked_us, first_step_us = end_us, end_us - began_us  # it never got beyond its start
     training_us = worked_us - began_us - first_step_us
 
-    trainers = [rank for rank in begun if snapshot.whole.tallies[rank.number].steps]
+    steps, computes_us = snapshot.whole.by_rank("steps"), snapshot.whole.keyed(snapshot.whole.parts_us[:, 0])
+    trainers = [rank for rank in begun if steps[rank.number]]
     trains, begun = bool(trainers), trainers or begun
-    compute_us = [
-        snapshot.whole.parts[rank.number].compute - rank.life.evaluation_compute_us * trains for rank in begun
-    ]
+    compute_us = [computes_us[rank.number] - rank.life.evaluation_compute_us * trains for rank in begun]
     evaluation_us = max((rank.life.evaluation_us for rank in begun), default=0) * trains
     saved_us = max((rank.life.volume.saved_us for rank in begun if rank.life.volume), default=0)
     of_training = (min(training_us, max(0, round(us))) for us in (_mean(compute_us), evaluation_us, saved_us))
@@ -62,7 +61,7 @@ def wall_time(snapshot: Snapshot, hung: bool) -> WallTime | None:
 
 
 def _before_training_us(snapshot: Snapshot, rank: Rank) -> int:
-    return max(sum(snapshot.whole.tallies[rank.number].start_up_us), rank.dropping_us)
+    return max(snapshot.whole.start_up_us[rank.number], rank.dropping_us)
 
 
 def _mean(values: list[int]) -> float:

@@ -2,14 +2,14 @@
 
 from collections.abc import Sequence
 from statistics import fmean
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 
 from ..wire import codes
 from ..wire.samples import GpuReading, HostLine, HostLines, RankTick, Tuning
 from . import causes
-from .arrays import Ints, ratio
+from .arrays import Floats, Ints, ratio
 from .state import RankState
 from .tally import AT, SPAN
 
@@ -204,14 +204,8 @@ def _with_syncs(seen: HostLines, found: list[Piece]) -> list[Piece]:
     return [piece for piece in (*rest, *caused) if piece.us > 0]
 
 
-class _Looked(Protocol):
-    @property
-    def host_lines(self) -> HostLines | None: ...
-
-
-def sort_launches(counters: Ints, ranks: Sequence[_Looked]) -> Ints:
+def sort_launches(counters: Ints, shares: Floats) -> Ints:
     """A row for each rank. Short pauses in which the host launches kernels, as for an EMA, become `causes.IDLE`."""
-    shares = np.array([_launching(rank.host_lines) if rank.host_lines else (0, 0) for rank in ranks]).reshape(-1, 2)
     if not shares.any():
         return counters
     lost, events, lead = (SPAN[name].start for name in ("lost_us", "events", "lead_us"))
@@ -233,7 +227,7 @@ def sort_launches(counters: Ints, ranks: Sequence[_Looked]) -> Ints:
     return counters
 
 
-def _launching(seen: HostLines) -> tuple[float, float]:
+def launch_shares(seen: HostLines) -> tuple[float, float]:
     """Its share of the short idle times between steps, and of all the time."""
     found = pieces(seen)
     own_us = sum(piece.between_us for piece in found if piece.kind != CODE)

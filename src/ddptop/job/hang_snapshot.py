@@ -1,5 +1,8 @@
 """Where each rank is while nothing moves."""
 
+from bisect import bisect_left
+from operator import attrgetter
+
 from msgspec import structs
 
 from ..stacks.classify import activity_of, classify
@@ -9,6 +12,7 @@ from ..wire.frames import own_frame
 from ..wire.pace import SEEN_US, Pace
 from ..wire.samples import Frame, RankTick, Span
 from . import incidents, signs_of_life
+from .digest import Digest, Move
 from .process_groups import Groups
 from .state import HangSnapshot, Position, RankState, State
 from .totals import Waited
@@ -33,23 +37,38 @@ def cut_off(state: State, rank: RankState, tick: RankTick) -> list[Span]:
     return [Span(tuple(us), loader=now.loader, worker=now.worker, flags=flags)]
 
 
-def note_progress(state: State, groups: Groups, mover: RankState, tick: RankTick) -> None:
-    """Ends the hang snapshot, unless it is NCCL's timeout that has freed the rank's GPU before it ends the process."""
-    still, now = state.hang_snapshot, mover.now
-    if any(span.steps or (span.batches and not mover.steps) for span in tick.spans):
-        state.stepped_us = state.at_us
+def moves_of(state: State, rank: RankState, tick: RankTick) -> list[Move]:
+    """Before the tick is folded in."""
+    now = rank.now
+    if now is None or now.for_us < SEEN_US * state.can.see_time:
+        return []
     # A folded span may have been held back since before the stall.
     moved = any(span.steps or span.batches or (span.sync and not span.flags & codes.FOLDED) for span in tick.spans)
-    moved = moved or any(sync.seq > mover.entered.get(sync.group, 0) for sync in tick.entered)
-    if moved and still and now is not None and now.for_us >= still.threshold_us and not still.final:
-        aborted = mover.waiting and groups.timed_out(mover.waiting.group, now.for_us + SEEN_US)
-        killed = tick.now is None and tick.steps == mover.steps and tick.death and tick.death.exit_code
-        state.hang_snapshot = structs.replace(still, final=True) if aborted or killed else None
+    moved = moved or any(sync.seq > rank.entered.get(sync.group, 0) for sync in tick.entered)
+    killed = bool(tick.now is None and tick.steps == rank.steps and tick.death and tick.death.exit_code)
+    return [Move(tick.rank, now.for_us, killed)] * moved
 
 
-def has_timed_out(state: State, groups: Groups) -> bool:
+def note_progress(state: State, groups: Groups, digest: Digest) -> None:
+    """Ends the hang snapshot, unless it is NCCL's timeout that has freed a rank's GPU before it ends the process.
+
+    What a job does once it is told to end, as in a handler that saves a checkpoint, is no way out of a hang either.
+    """
+    if state.hang_snapshot is not None and digest.interrupted:
+        state.hang_snapshot = structs.replace(state.hang_snapshot, final=True, interrupted=True)
+    if digest.stepped:
+        state.stepped_us = state.at_us
+    for number, for_us, killed in digest.moves:
+        if (still := state.hang_snapshot) and for_us >= still.threshold_us and not still.final:
+            aborted = (sync := state.ranks[number].waiting) and groups.timed_out(sync.group, for_us + SEEN_US)
+            state.hang_snapshot = structs.replace(still, final=True) if aborted or killed else None
+
+
+def has_timed_out(state: State, groups: Groups, numbers: list[int]) -> bool:
     """Whether NCCL's timeout has come by the next tick. All ranks then write a dump, which is no sign of life."""
-    for position in state.hang_snapshot.positions if state.hang_snapshot else ():
+    positions = state.hang_snapshot.positions if state.hang_snapshot and numbers else []
+    first = bisect_left(positions, numbers[0], key=attrgetter("rank")) if positions else 0
+    for position in positions[first : first + len(numbers)]:
         group = (
             position.waiting
             and state.ranks[position.rank].facts.on_device
@@ -58,12 +77,6 @@ def has_timed_out(state: State, groups: Groups) -> bool:
         if group and group.timeout_s and position.for_us + 2 * SEEN_US > 1e6 * group.timeout_s:
             return True
     return False
-
-
-def note_interruption(state: State) -> None:
-    """What a job does once it is told to end, as in a handler that saves a checkpoint, is no way out of a hang."""
-    if state.hang_snapshot is not None:
-        state.hang_snapshot = structs.replace(state.hang_snapshot, final=True, interrupted=True)
 
 
 def update(state: State, heard: set[int]) -> None:

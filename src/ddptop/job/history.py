@@ -10,15 +10,18 @@ from .totals import Table
 
 
 def extend(state: State, before: Table, began_us: int) -> None:
-    new, old = (values_of(table, list(state.ranks), NAMES) for table in (state.current, before))
-    shares = pause_kinds.shares(list(state.ranks.values()))
+    ranks = list(map(state.ranks.__getitem__, numbers := sorted(state.ranks)))
+    new, old = (values_of(table, numbers, NAMES) for table in (state.current, before))
+    shares = pause_kinds.shares(ranks)
     new, old = (pause_kinds.sort_pauses(counters, shares) for counters in (new, old))
     if state.can.time_phases:
         parts_us = parts_in(new) - parts_in(old)  # time that moves to another part later is negative here
     else:
         parts_us = sampled_parts(np.maximum(new - old, 0)[:, SPAN["phases_us"]])
-    for rank, part, total_us in zip(state.ranks.values(), parts_us.argmax(axis=1), parts_us.sum(axis=1), strict=True):
-        rank.latest_part = int(part) if total_us > 0 else rank.latest_part
+    for rank, part, total_us in zip(
+        ranks, parts_us.argmax(axis=1).tolist(), parts_us.sum(axis=1).tolist(), strict=True
+    ):
+        rank.latest_part = part if total_us > 0 else rank.latest_part
     if parts_us.any() or state.chart:
         means_us = tuple((parts_us.sum(axis=0) // max(1, len(parts_us))).tolist())
         chart.extend(state, means_us, began_us or state.first_us)

@@ -70,15 +70,22 @@ def _follow_copies(loader: LoaderState, copied_mb: int) -> None:
         loader.copied_mb = max(loader.copied_mb, loader.copying_mb, key=lambda series: series[-1:])
 
 
-def up_to_now(rank: RankState) -> dict[int, LoaderTally]:
-    """Copies, with the wait in progress."""
-    tallies = {
-        number: structs.replace(loader.tally, owed_us=loader.tally.owed_us.copy(), fetches=loader.tally.fetches.copy())
-        for number, loader in rank.loaders.items()
+def unshare(rank: RankState) -> None:
+    """Before they change, as snapshots have the old ones."""
+    rank.loaders = {
+        number: structs.replace(loader, tally=_copied(loader.tally)) for number, loader in rank.loaders.items()
     }
-    now = rank.now
+
+
+def _copied(tally: LoaderTally) -> LoaderTally:
+    return structs.replace(tally, owed_us=tally.owed_us.copy(), fetches=tally.fetches.copy())
+
+
+def up_to_now(rank: RankState) -> dict[int, LoaderTally]:
+    """With the wait in progress."""
+    tallies, now = {number: loader.tally for number, loader in rank.loaders.items()}, rank.now
     if now and now.phase in codes.DATA_PHASES and now.loader in tallies and rank.warm_up_us is not None:
-        us = tallied([0] * now.phase + [now.for_us])
+        us, tallies[now.loader] = tallied([0] * now.phase + [now.for_us]), _copied(tallies[now.loader])
         count_wait(tallies[now.loader], *waits_in(rank, now.loader, us), now.worker, 0)
     return tallies
 

@@ -10,7 +10,7 @@ import numpy as np
 from ..wire import codes
 from ..wire.samples import Group, Span
 from . import rows as r
-from .arrays import Floats, Ints, Mask, following, largest, position, quantile
+from .arrays import Floats, Ints, following, largest, position, quantile
 from .matching import Graph
 from .state import RankState
 
@@ -62,26 +62,31 @@ def stages(ranks: Mapping[int, RankState]) -> dict[int, int]:
     """By rank, for those that are in a pipeline."""
     fed: dict[int, list[int]] = {}
     for number, rank in ranks.items():
-        source = ranks.get(rank.upstream) if rank.upstream is not None else None
+        if rank.upstream is None:
+            continue
+        source = ranks.get(rank.upstream)
         # A teacher or an actor feeds a rank that trains, and is no stage of its model.
         only_infers = source is not None and source.has_computed and not (source.trains or source.steps)
-        if rank.upstream is not None and not (only_infers and rank.trains):
+        if not (only_infers and rank.trains):
             fed.setdefault(rank.upstream, []).append(number)
     found: dict[int, int] = {}
     layer = [number for number in fed if number not in ranks or ranks[number].upstream is None]
     for stage in range(len(ranks) + 1 if layer else 0):
         found.update((number, stage) for number in layer if number in ranks)
-        layer = [each for number in layer for each in fed.get(number, ())]
+        if not (layer := [each for number in layer for each in fed.get(number, ())]):
+            break
     return found
 
 
-def passes(graph: Graph) -> Mask:
-    """A row for each microbatch's backward pass in a pipeline: the receive that a good part of backward follows."""
+def passes(graph: Graph) -> Ints:
+    """The microbatches' backward passes in a pipeline: each receive that a good part of backward follows."""
+    if not graph.message.any():
+        return graph.rows[:, r.PASSES]
     begins = (graph.waits & (graph.rows[:, r.OP] == r.OPS["recv"])) | (np.diff(graph.rank, prepend=-1) != 0)
     backward_us = np.zeros(len(begins))
     backward_us[begins] = np.bincount(np.cumsum(begins) - 1, np.roll(graph.rows[:, codes.BACKWARD], -1))
-    found: Mask = backward_us > _A_PASS * quantile(2 * graph.rank + (backward_us > 0), backward_us, 0.5)
-    return found & graph.message
+    found = backward_us > _A_PASS * quantile(2 * graph.rank + (backward_us > 0), backward_us, 0.5)
+    return np.asarray((found & graph.message) + graph.rows[:, r.PASSES])
 
 
 def traffic(graph: Graph, wait_us: Floats, staged: Ints, sharded: Ints) -> Floats:
@@ -89,6 +94,8 @@ def traffic(graph: Graph, wait_us: Floats, staged: Ints, sharded: Ints) -> Float
     rows, kind = graph.rows, graph.rows[:, r.OP]
     call = largest(graph.op, graph.launches, graph.ops)[graph.op] == np.arange(len(rows))
     call &= graph.launches | ~(r.flagged(rows, r.LAUNCH) | (kind == r.OPS["recv"]))
+    call |= graph.exchange
+    in_forward = r.flagged(rows, r.IN_FORWARD)
     forward, backward = rows[:, codes.FORWARD] > 0, rows[:, codes.BACKWARD] > 0
     latest = np.arange(len(rows)) - position(forward | backward)
     coming = following(np.append((forward | backward)[1:], True)).clip(max=len(rows) - 2) + 1
@@ -96,10 +103,10 @@ def traffic(graph: Graph, wait_us: Floats, staged: Ints, sharded: Ints) -> Float
     sharding = (sharded > 0) & r.is_one_of(kind, frozenset({"all_gather", "reduce_scatter"}))
     votes = (voting := call & ~r.flagged(rows, r.FOLDED)) * np.array(
         [
-            sums_up & ~sharding & forward[latest] & ~backward[latest],
+            sums_up & ~sharding & (in_forward | (forward[latest] & ~backward[latest])),
             kind == r.OPS["all_to_all"],
-            graph.message & (staged > 0),
-            (kind == r.OPS["gradients"]) | sharding | (sums_up & backward[latest] & ~backward[coming]),
+            (graph.message | graph.exchange) & (staged > 0),
+            (kind == r.OPS["gradients"]) | sharding | (sums_up & ~in_forward & backward[latest] & ~backward[coming]),
         ]
     )
     sizes = call[:, None] * rows[:, [r.CALLS, r.NBYTES]]

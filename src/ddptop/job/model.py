@@ -1,48 +1,39 @@
-"""Ticks in, snapshots out."""
+"""Ticks or digests in, snapshots out."""
 
 from collections import deque
-from collections.abc import Callable, Iterable
-from dataclasses import replace
+from collections.abc import Iterable
 
-from ..stacks import bursts
-from ..wire import codes
+from msgspec import structs
+
 from ..wire.debug import Contained
-from ..wire.pace import LASTING_US, SEEN_US
-from ..wire.samples import Flight, RankFacts, RankTick, RegionTimes, Span, Tick
-from . import (
-    busy_threads,
-    gpu_idle,
-    hang_snapshot,
-    history,
-    incidents,
-    loader_totals,
-    readings,
-    signs_of_life,
-    spans,
-    trend,
-    waits,
-)
+from ..wire.pace import SEEN_US
+from ..wire.samples import JobFacts, RankFacts, Tick
+from . import hang_snapshot, history, incidents, intake, loader_totals, readings, trend, waits
+from .digest import NEW_KIND_OF_STEP, Digest, install
 from .periods import Period, periods
 from .process_groups import Groups
-from .settlement import Settlement, has_rows
+from .reduction import OnSpan, Reduction, ranks_in
+from .scale import beat_s, is_large
+from .settlement import Settlement
 from .snapshot import STALE_US, Snapshot, take_snapshot
 from .state import CACHE_VERSION, RankState, State, values_of
 from .totals import Incident, NodeState, Table, Trend
 
 _SECOND_US = 1_000_000
-_RANKS_A_SECOND, _SLOWEST_BEAT_S = 1024, 4
 _JITTER_US = 300_000  # a tick may come this early; among many nodes, another follows at once
-_FLIGHT_STALL_US = LASTING_US - SEEN_US  # the answer may be a tick ahead of the reading of the stall
 _BASELINE_US = 30_000_000
 _BASELINE_STEPS = 8
 _STEP_TIMES_KEPT = 200
 _HYSTERESIS = 0.8
+_UNSETTLED_US = 30_000_000  # by then the ranks of a large job have shown that they make no steps together
 _COMPARING = "comparing the ranks"
 
 
 class Model:
     def __init__(self, state: State | None = None, past: Iterable[Incident] = ()) -> None:
-        self.on_span: Callable[[RankState, Span, int], None] | None = None
+        self.on_span: OnSpan | None = None
+        self.in_full = False  # every span is replayed, however large the job
+        self.digest = Digest("", 0)  # of the latest tick
         self._begin(state or State(), past)
 
     def _begin(self, state: State, past: Iterable[Incident] = ()) -> None:
@@ -55,143 +46,136 @@ class Model:
             self._groups.learn(rank.facts.groups)
         if not state.cache:
             state.cache = CACHE_VERSION
+            for rank in () if state.unread else state.ranks.values():
+                readings.sum_up_samples(rank)
             waits.update_waits(state, self._groups)
             hang_snapshot.update(state, self._heard())
 
     def apply(self, tick: Tick) -> Settlement | None:
-        """Returns the settlement, if this tick led to one."""
-        if tick.attempt < self.state.attempt:
+        """Does the node's part of the work too. Returns the settlement, if this tick led to one."""
+        if not self._enter(tick.node, tick.attempt, tick.at_us, ranks_in(tick), tick.job):
             return None
-        if tick.attempt > self.state.attempt or not self.state.first_us:
-            self._begin(State(self.state.job, tick.attempt, tick.at_us, baseline_us=tick.at_us))
-        state = self.state
-        self._periods = None
-        state.at_us, state.fresh = max(state.at_us, tick.at_us), False
-        state.job, state.set_up = tick.job or state.job, state.set_up or tick.set_up
-        node = state.nodes.setdefault(tick.node, NodeState())
-        node.at_us, node.end = tick.at_us, tick.end
-        with Contained(state.failures, "reading facts and stacks"):
-            self._fold_facts(tick)
-        ranks = [self._rank(rank.rank, tick) for rank in tick.ranks]
-        if tick.interrupted:
-            hang_snapshot.note_interruption(state)
-        worked_us = [rank.worked_us for rank in ranks]
-        with Contained(state.failures, "adding up time"):
-            for rank, other in zip(ranks, tick.ranks, strict=True):
-                gpu_idle.take_looks(rank, other, readings.own_reading(rank, node, tick))
-                self._fold_spans(rank, other, tick.at_us)
-        with Contained(state.failures, "following the ranks"):
-            dumping = hang_snapshot.has_timed_out(state, self._groups)
-            for rank, other in zip(ranks, tick.ranks, strict=True):
-                readings.fold_gpu_memory(rank, other, readings.own_reading(rank, node, tick))
-                _fold_present(rank, replace(other, life=[]) if dumping else other, tick.at_us)
-            for flight in tick.flights:
-                _take_flight(self._rank(flight.rank, tick), flight, _FLIGHT_STALL_US * state.can.see_time)
-            for loop_state in tick.standings:
-                if (rank := self._rank(loop_state.rank, tick)).now and rank.now.for_us >= _FLIGHT_STALL_US:
-                    rank.loop_state = loop_state
-        with Contained(state.failures, "reading the node and its GPUs"):
-            readings.fold_node(node, tick, ranks, worked=worked_us != [rank.worked_us for rank in ranks])
-        due_us = state.beat_us + self._beat_s() * _SECOND_US - _JITTER_US // len(state.nodes)
-        if tick.at_us >= due_us or (tick.end and state.ended):
-            with Contained(state.failures, _COMPARING):
-                return self._beat()
-        return None
+        self.digest = Reduction(self.state, self._groups, tick, self.on_span, self.in_full).digest
+        return self._join(self.digest, 0)
+
+    def join(self, digest: Digest, offset_us: int = 0) -> None:
+        """Takes what another process has made of a node's ticks. `offset_us` is added to its times."""
+        if self.take_in(digest, offset_us):
+            self._join(digest, offset_us)
+
+    def take_in(self, digest: Digest, offset_us: int) -> bool:
+        """Only what it says of the node and its ranks. False if it is of an earlier attempt."""
+        if not self._enter(digest.node, digest.attempt, digest.at_us + offset_us, digest.ranks):
+            return False
+        ranks = list(map(self.state.ranks.__getitem__, digest.ranks))
+        with Contained(self.state.failures, "reading a node's digest"):
+            digest.rows = intake.adjusted(digest, ranks, offset_us)
+            install(self.state, digest, ranks, offset_us)
+            for rank in ranks if "facts" in digest.changes else ():
+                self._groups.learn(rank.facts.groups)
+        return True
 
     def settlement(self) -> Settlement | None:
-        return Settlement(self.state, self._groups, self._heard()) if has_rows(self.state) else None
+        """Of all rows up to now."""
+        return Settlement.of_all(self.state, self._groups, self._heard())
 
     def snapshot(self, now_us: int | None = None) -> Snapshot:
         """`now_us` is for a live job, whose data grows stale when no tick comes."""
         state = self.state
         counters, traffic = state.current, state.current_traffic
         with Contained(state.failures, _COMPARING):
-            if not state.fresh and self._beat_s() == 1 and (settlement := self.settlement()):
+            if not state.fresh and beat_s(len(state.ranks)) == 1 and (settlement := self.settlement()):
                 counters, traffic = settlement.counters(), settlement.traffic()
         both = self._periods or periods(state, counters)
         return take_snapshot(state, self._groups, both, counters, traffic, tuple(self.incidents), now_us)
 
-    def _fold_facts(self, tick: Tick) -> None:
-        for facts in tick.facts:
-            self._rank(facts.rank, tick).facts = facts
-            self._groups.learn(facts.groups)
-        for stack in tick.stacks:
-            incidents.remember(self._rank(stack.rank, tick), stack, tick.at_us)
-        for burst in tick.bursts:
-            rank = self._rank(burst.rank, tick)
-            readings.fold_samples(
-                rank, bursts.samples_of(burst, rank.pace, rank.facts.timed, rank.trains or rank.facts.has_optimizer)
-            )
-            busy_threads.fold_threads(rank, burst)
-        for lines in tick.lines:
-            readings.fold_samples(self._rank(lines.rank, tick), bursts.samples_of_lines(lines))
-        for tree in tick.sampled:
-            readings.fold_samples(self._rank(tree.rank, tick), bursts.samples_of_tree(tree))
-        for profile in tick.profiles:
-            self._rank(profile.rank, tick).profile = profile
+    def _enter(self, node: str, attempt: int, at_us: int, numbers: list[int], job: JobFacts | None = None) -> bool:
+        if attempt < self.state.attempt:
+            return False
+        if attempt > self.state.attempt or not self.state.first_us:
+            self._begin(State(self.state.job, attempt, at_us, baseline_us=at_us))
+        state = self.state
+        state.at_us, state.fresh, state.job = max(state.at_us, at_us), False, job or state.job
+        self._periods = self._periods if beat_s(len(state.ranks)) > 1 else None
+        if node not in state.nodes:
+            state.nodes[node] = NodeState()
+        for number in numbers:
+            if number not in state.ranks:
+                self._add_rank(number, node)
+        return True
 
-    def _rank(self, number: int, tick: Tick) -> RankState:
-        rank = self.state.ranks.get(number)
-        if rank is None:
-            if self._lowest is None or number < self._lowest:
-                self._lowest = number
-                _forget_steps(self.state)  # they are that rank's
-            rank = self.state.ranks[number] = RankState(RankFacts(number), tick.node)
-            if not self.state.can.see_inside:
-                rank.warm_up_us = 0  # the job had been running before it was seen
-        return rank
+    def _add_rank(self, number: int, node: str) -> None:
+        if self._lowest is None or number < self._lowest:
+            self._lowest = number
+            _forget_steps(self.state)  # they are that rank's
+        rank = self.state.ranks[number] = RankState(RankFacts(number), node)
+        if not self.state.can.see_inside:
+            rank.warm_up_us = 0  # the job had been running before it was seen
+        self._periods = None
 
-    def _fold_spans(self, rank: RankState, tick: RankTick, at_us: int) -> None:
-        state, own = self.state, [*tick.spans, *hang_snapshot.cut_off(self.state, rank, tick)]
+    def _join(self, digest: Digest, offset_us: int) -> Settlement | None:
+        state, at_us = self.state, digest.at_us + offset_us
+        node = state.nodes[digest.node]
+        node.at_us, node.end = at_us, digest.end
+        state.arrived += digest.rows
+        state.overflows += digest.overflows
+        intake.note_stays(state, digest.stays_us)
+        for incident in digest.incidents:
+            self._report(structs.replace(incident, at_us=incident.at_us + offset_us))
+        for step in digest.steps if digest.ranks[:1] == [self._lowest] else ():
+            _forget_steps(state) if step == NEW_KIND_OF_STEP else _add_step(state, *step)
         if state.hang_snapshot:
-            hang_snapshot.note_progress(state, self._groups, rank, tick)
-        leads = tick.rank == self._lowest
-        end_us = at_us - (tick.now.for_us + sum(tick.now.open_us) if tick.now else 0)
-        # The tick's counts are absolute, and so right across ticks that were lost.
-        durations, steps, batches, *_ = zip(*own, strict=True) if own else ((), (), ())
-        rank.steps, rank.batches = tick.steps - sum(steps), tick.batches - sum(batches)
-        lengths_us = list(map(sum, durations))
-        end_us -= sum(lengths_us)
-        if tick.now is None and rank.now and rank.now.open_us:  # it ended at some time between the two ticks
-            end_us = min(end_us, rank.at_us - rank.now.for_us - sum(rank.now.open_us))
-        if not rank.began_us and (own or (tick.now and tick.now.open_us)):
-            rank.began_us = end_us - rank.total_us  # format 1's totals have time, and no beginning
-        for span, length_us in zip(own, lengths_us, strict=True):
-            end_us += length_us
-            if leads and span.steps and not rank.steps:
-                _forget_steps(state)  # until now, batches stood in for steps
-            rank.step_items += span.items
-            if (step_us := spans.fold(rank, span, end_us, self._report)) is not None and leads:
-                state.step_times_us = [*state.step_times_us[1 - _STEP_TIMES_KEPT :], step_us]
-                state.new_steps = (state.new_steps[0] + 1, state.new_steps[1] + step_us)
-                trend.add_step(state, step_us, rank.step_items)
-            if step_us is not None:
-                rank.step_items = 0
-            if span.stays_us and span.sync:
-                key, stays_us = (span.sync.group, span.sync.seq, span.calls), span.stays_us
-                state.shortest_us[key] = tuple(map(min, stays_us, state.shortest_us.get(key, stays_us)))
-            if self.on_span is not None:
-                self.on_span(rank, span, end_us)
-            if span.flags & codes.MERGED:
-                state.overflows += 1
+            hang_snapshot.note_progress(state, self._groups, digest)
+        state.stalled_us = at_us if digest.is_stalled else state.stalled_us
+        pause_s = beat_s(len(state.ranks), at_us - state.stalled_us < STALE_US)
+        due_us = state.beat_us + pause_s * _SECOND_US - _JITTER_US // len(state.nodes)
+        if at_us >= due_us or (digest.end and state.ended):
+            with Contained(state.failures, _COMPARING):
+                return self._beat()
+        return None
 
     def _report(self, incident: Incident) -> None:
         self.state.incidents += 1
         self.incidents.append(incident)
 
-    def _beat_s(self) -> int:
-        return beat_s(len(self.state.ranks))
-
     def _beat(self) -> Settlement | None:
-        """The work that looks at all ranks together, done about once a second however many nodes tick."""
-        state, before, began_us = self.state, self.state.current, self.state.beat_us
+        """The work that looks at all ranks together. Hangs never wait for a settlement."""
+        state, before, heard = self.state, self.state.current, self._heard()
         state.beat_us = state.at_us
         waits.update_waits(state, self._groups)
         hang_snapshot.note_long_waits(state)
-        hang_snapshot.update(state, self._heard())
-        if (settlement := self.settlement()) is not None:
-            settlement.commit(self._report)
+        hang_snapshot.update(state, heard)
+        if self.in_full or not is_large(len(state.ranks), intake.count(state)):
+            settlement = self._commit(self.settlement())
+        elif not (settlement := self._settle_in_part(heard)):
+            return None
         state.fresh = True
+        self._follow_counters(before)
+        return settlement
+
+    def _commit(self, settlement: Settlement | None) -> Settlement | None:
+        if settlement is not None:
+            settlement.commit(self._report)
+        return settlement
+
+    def _settle_in_part(self, heard: set[int]) -> Settlement | None:
+        """While a large job moves, only steps that all ranks have finished. The time in progress counts in a stall."""
+        state = self.state
+        passed_us = state.at_us - state.settled_us
+        if passed_us < beat_s(len(state.ranks)) * _SECOND_US - _JITTER_US and not state.ended:
+            return None
+        settlement = self._commit(Settlement.of_finished_steps(state, self._groups, heard))
+        is_stalled = state.at_us - state.stalled_us < STALE_US and any(
+            rank.now and rank.now.for_us > SEEN_US and rank.now.for_us > rank.pace.slow_us
+            for rank in state.ranks.values()
+        )
+        if state.ended or not heard or (settlement is None and (is_stalled or passed_us > _UNSETTLED_US)):
+            return self._commit(self.settlement()) or settlement
+        return settlement
+
+    def _follow_counters(self, before: Table) -> None:
+        state, began_us = self.state, self.state.settled_us
+        state.settled_us = state.at_us
         if state.at_us - state.baseline_us >= _BASELINE_US and not state.ended and self._enough_for_a_baseline():
             state.baseline_us = state.at_us
             state.baselines = [[Table(), *state.baselines][-1], state.current]
@@ -201,12 +185,13 @@ class Model:
         trend.mark(state)
         history.extend(state, before, began_us)
         for number, rank in state.ranks.items():
-            for key in rank.loaders if len(rank.loaders) > 1 else ():
-                share = loader_totals.share_of_waits(both[0].tallies[number].loaders, key)
-                rank.held_shares[key] = _hold(share, rank.held_shares.get(key, 0))
+            if len(rank.loaders) > 1:
+                shares = {
+                    key: loader_totals.share_of_waits(both[0].tallies[number].loaders, key) for key in rank.loaders
+                }
+                rank.held_shares = {key: _hold(share, rank.held_shares.get(key, 0)) for key, share in shares.items()}
         helds = state.held or [period.costs for period in both]
         state.held = [list(map(_hold, period.costs, held)) for period, held in zip(both, helds, strict=True)]
-        return settlement
 
     def _enough_for_a_baseline(self) -> bool:
         tables, lowest = [Table(), *self.state.baselines][-1:], sorted(self.state.ranks)[:1]
@@ -223,47 +208,14 @@ class Model:
         }
 
 
-def beat_s(ranks: int) -> int:
-    """A large job's ranks are compared less often, so that a viewer keeps up with them."""
-    return min(1 + ranks // _RANKS_A_SECOND, _SLOWEST_BEAT_S)
+def _add_step(state: State, step_us: int, items: int) -> None:
+    state.step_times_us = [*state.step_times_us[1 - _STEP_TIMES_KEPT :], step_us]
+    state.new_steps = (state.new_steps[0] + 1, state.new_steps[1] + step_us)
+    trend.add_step(state, step_us, items)
 
 
 def _forget_steps(state: State) -> None:
     state.step_times_us, state.trend, state.stretch, state.stretch_steps, state.marks = [], Trend(), [], 0, []
-
-
-def _fold_present(rank: RankState, tick: RankTick, at_us: int) -> None:
-    now = tick.now
-    moved = now is None or rank.now is None or now.for_us < rank.now.for_us or tick.spans
-    if rank.flight and (moved or (tick.stream and not tick.stream.busy)):
-        rank.flight = []
-    if moved:
-        rank.loop_state = None
-    rank.at_us, rank.now, rank.usage = at_us, now, tick.usage
-    rank.volume, rank.alive_us = tick.volume or rank.volume, at_us if now else rank.alive_us
-    if tick.death is not None:
-        rank.death, rank.died_us = tick.death, at_us - tick.death.age_us
-    rank.modules, rank.work = tick.modules or rank.modules, tick.work or rank.work
-    rank.activity = tick.activity or rank.activity
-    rank.host_lines = tick.host_lines or rank.host_lines
-    rank.items_per_step = tick.items_per_step or rank.items_per_step
-    rank.padding = rank.padding if tick.padding is None else tick.padding
-    rank.regions = RegionTimes(tick.regions.of_us, tick.regions.totals) if tick.regions else rank.regions
-    readings.fold_stream(rank, tick)
-    rank.allocator_mb = tick.allocator_mb or rank.allocator_mb
-    for sync in [*tick.entered, now.sync] if now and now.sync else tick.entered:
-        spans.enter(rank, sync)
-    for loader in tick.loaders:
-        loader_totals.fold_loader(rank, loader, at_us)
-    readings.fold_resources(rank, tick)
-    signs_of_life.fold(rank, tick)
-
-
-def _take_flight(rank: RankState, flight: Flight, stall_us: int) -> None:
-    if rank.now and rank.now.for_us >= stall_us:  # or the stall that it shows has ended since
-        rank.flight, rank.flight_called_at = flight.pending, flight.called_at
-    for sync in flight.pending:
-        spans.enter(rank, sync)
 
 
 def _hold(share: float, held: float) -> float:

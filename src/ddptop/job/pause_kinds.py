@@ -9,12 +9,12 @@ from typing import Protocol
 
 import numpy as np
 
-from ..stacks.stack_profile import LOOK_US, StackProfile
+from ..stacks.stack_profile import LOOK_US
 from ..wire import codes, roles
-from ..wire.samples import HostLines
 from . import causes, gpu_idle
 from .arrays import Floats, Ints, ratio
 from .tally import AT, SPAN
+from .totals import RankTotals
 
 _ENOUGH_SAMPLES = 3
 _SIGMAS = 3  # of sampling error, by which a share may be larger than it was counted
@@ -27,25 +27,28 @@ _PHASES, _STEADY, _LOST, _EVENTS, _LEAD = (
 
 class _Sampled(Protocol):
     @property
-    def stack_profile(self) -> StackProfile: ...
-
-    @property
-    def host_lines(self) -> HostLines | None: ...
+    def pause_shares(self) -> tuple[float, ...] | None: ...
 
 
 def shares(ranks: Sequence[_Sampled]) -> Floats | None:
-    """For each rank and each of those kinds: its share of the host's samples, and the most that it has of all."""
-    found = np.full((len(ranks), 2, len(_MOVED)), np.nan)
-    for row, rank in enumerate(ranks):
-        if rank.stack_profile.samples and (looks := _looks(rank)):
-            on_host = sum(looks[role] for role in roles.ON_HOST)
-            if on_host >= _ENOUGH_SAMPLES:
-                own = np.array([sum(looks[role] for role in kind) for kind in _MOVED.values()])
-                found[row] = own / on_host, (own + _SIGMAS * np.sqrt(own)) / looks.total()
+    """A row for each rank, of `shares_of` it."""
+    if not any(rank.pause_shares for rank in ranks):
+        return None
+    unknown = (np.nan,) * 2 * len(_MOVED)
+    found = np.array([rank.pause_shares or unknown for rank in ranks]).reshape(len(ranks), 2, -1)
     return found if np.nansum(found) else None
 
 
-def _looks(rank: _Sampled) -> Counter[str]:
+def shares_of(rank: RankTotals) -> tuple[float, ...] | None:
+    """For each of those kinds its share of the host's samples, and then for each the most that it has of all."""
+    looks = _looks(rank) if rank.stack_profile.samples else Counter()
+    if (on_host := sum(looks[role] for role in roles.ON_HOST)) < _ENOUGH_SAMPLES:
+        return None
+    own = np.array([sum(looks[role] for role in kind) for kind in _MOVED.values()])
+    return *(own / on_host).tolist(), *((own + _SIGMAS * np.sqrt(own)) / looks.total()).tolist()
+
+
+def _looks(rank: RankTotals) -> Counter[str]:
     looks = rank.stack_profile.looks()
     if rank.host_lines and (lines := gpu_idle.reading_back(rank.host_lines)):
         inputs = (sample for sample in rank.stack_profile.samples if sample.role == roles.INPUT and sample.where)

@@ -3,55 +3,70 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any, TypeVar
 
 import numpy as np
 from msgspec.structs import replace
 
-from ..wire import codes, roles
+from ..wire import codes
 from . import causes, gpu_idle, loader_totals, pause_kinds
-from .arrays import Floats, Ints, ratio
+from .arrays import Array, Floats, Ints, ratio
+from .once import once
 from .state import RankState, State, values_of
 from .tally import AT, NAMES, SPAN, Parts, Tally, parts_in, parts_of, tally_of
 from .totals import LoaderTally, Table
 
 _HIDES_MUCH = 0.15  # of the wall time; the small losses of any job overlap too
 
-_ByLoader = dict[int, LoaderTally]
-_Reading = tuple[int, int, _ByLoader, _ByLoader]  # a rank's row, the loader behind its thread or -1, the end and start
+T = TypeVar("T")
 _NEARLY_EVERY_STEP = 0.8
 _FEW = 2  # collectives, as at the start and the end
 
 
-class _Tallies(Mapping[int, Tally]):
-    """By rank. One is made when it is asked for, as most never are."""
+class _ByRank(Mapping[int, T]):
+    """A value is made when it is asked for, as most never are."""
 
-    def __init__(self, counters: Ints, loader_readings: dict[int, _Reading]) -> None:
-        self._counters = counters
-        self._readings = loader_readings
+    def __init__(self, rows: dict[int, int], table: Ints) -> None:
+        self._rows, self._table = rows, table
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(self._rows)
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+
+class _Parts(_ByRank[Parts]):
+    def __getitem__(self, rank: int) -> Parts:
+        return Parts._make(self._table[self._rows[rank]].tolist())
+
+
+class _Tallies(_ByRank[Tally]):
+    def __init__(self, rows: dict[int, int], counters: Ints, ranks: list[RankState], is_recent: bool) -> None:
+        super().__init__(rows, counters)
+        self._ranks, self._is_recent = ranks, is_recent
         self._known: dict[int, Tally] = {}
 
-    def __getitem__(self, rank: int) -> Tally:
-        if rank not in self._known:
-            row, relayed, ends, starts = self._readings[rank]
-            own = {number: loader_totals.minus(tally, starts.get(number)) for number, tally in ends.items()}
-            self._known[rank] = tally = tally_of(self._counters[row].tolist(), own)
-            if relayed >= 0:
+    def __getitem__(self, number: int) -> Tally:
+        if number not in self._known:
+            rank = self._ranks[row := self._rows[number]]
+            starts = rank.loader_baselines[0] if self._is_recent and rank.loader_baselines else {}
+            own = {n: loader_totals.minus(tally, starts.get(n)) for n, tally in loader_totals.up_to_now(rank).items()}
+            tally = tally_of(self._table[row].tolist(), own)
+            if (relayed := rank.relayed) >= 0:
                 behind = own.get(relayed) or LoaderTally()
                 wait_us, batches = behind.wait_us + tally.own_input_us, sum(behind.fetches.values()) or tally.steps
                 own[relayed] = replace(behind, wait_us=wait_us, batches=batches)
-        return self._known[rank]
-
-    def __iter__(self) -> Iterator[int]:
-        return iter(self._readings)
-
-    def __len__(self) -> int:
-        return len(self._readings)
+            self._known[number] = tally
+        return self._known[number]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Period:
+    numbers: list[int]  # of the ranks, in order, with a row for each in the next two
+    counters: Ints
+    parts_us: Ints
     tallies: Mapping[int, Tally]
-    parts: dict[int, Parts]
     wall_us: int
     steady_us: int
     costs: list[float]  # by cause: the share of the wall time that removing it would give back
@@ -60,8 +75,35 @@ class Period:
     shared: float = 0  # of the costs: what comes back only once several causes are removed
 
     @cached_property
+    def parts(self) -> Mapping[int, Parts]:
+        return _Parts(self._rows, self.parts_us)
+
+    @cached_property
+    def _rows(self) -> dict[int, int]:
+        return dict(zip(self.numbers, range(len(self.numbers)), strict=True))
+
+    @cached_property
+    def totals_us(self) -> dict[int, int]:
+        return self.keyed(self.parts_us.sum(axis=1))
+
+    @cached_property
     def peer_shares(self) -> dict[int, float]:
-        return {number: parts.peer_wait / (sum(parts) or 1) for number, parts in self.parts.items()}
+        return self.keyed(self.parts_us[:, Parts._fields.index("peer_wait")] / np.maximum(self.parts_us.sum(axis=1), 1))
+
+    @cached_property
+    def start_up_us(self) -> dict[int, int]:
+        """Each rank's sum of `Tally.start_up_us`."""
+        unsteady_us = self.counters[:, SPAN["phases_us"]] - self.counters[:, SPAN["steady_phases_us"]]
+        return self.keyed(unsteady_us[:, [codes.EPOCH_START, codes.COMPILE]].sum(axis=1))
+
+    @once
+    def by_rank(self, name: str, *places: int) -> dict[int, int]:
+        """One field of all tallies. Of a list, the sum over these places, or over all."""
+        values = self.counters[:, SPAN[name]] if name in SPAN else self.counters[:, [AT[name]]]
+        return self.keyed((values[:, places] if places else values).sum(axis=1))
+
+    def keyed(self, values: Array) -> dict[int, Any]:
+        return dict(zip(self.numbers, values.tolist(), strict=True))
 
     @property
     def replay_error(self) -> float | None:
@@ -71,32 +113,23 @@ class Period:
 
 def periods(state: State, table: Table) -> tuple[Period, Period]:
     """The whole run, and about its last minute."""
-    numbers, timed = list(state.ranks), state.can.time_phases
-    ranks = list(state.ranks.values())
+    numbers, timed = sorted(state.ranks), state.can.time_phases
+    ranks = list(map(state.ranks.__getitem__, numbers))
     unsorted, shares = values_of(table, numbers, NAMES), pause_kinds.shares(ranks)
-    ends = [(row, _relayed(rank), loader_totals.up_to_now(rank)) for row, rank in enumerate(ranks)]
+    rows, frozen = dict(zip(numbers, range(len(numbers)), strict=True)), list(map(replace, ranks))
+    launches = np.array([rank.launch_shares or (0, 0) for rank in ranks]).reshape(-1, 2)
 
-    def period(counters: Ints, starts: list[_ByLoader]) -> Period:
+    def period(counters: Ints, is_recent: bool) -> Period:
         all_us = int(counters[:, SPAN["phases_us"]].sum())
-        counters = gpu_idle.sort_launches(pause_kinds.sort_pauses(counters, shares), ranks)
+        counters = gpu_idle.sort_launches(pause_kinds.sort_pauses(counters, shares), launches)
         idle_us = (all_us - int(counters[:, SPAN["phases_us"]].sum())) // max(1, len(ranks))
-        readings = {number: (*end, start) for number, end, start in zip(numbers, ends, starts, strict=True)}
-        return _period(numbers, counters, _Tallies(counters, readings), timed, idle_us)
+        return _period(numbers, counters, _Tallies(rows, counters, frozen, is_recent), timed, idle_us)
 
-    whole = period(unsorted, [{}] * len(ranks))
+    whole = period(unsorted, False)
     if not state.baselines or not state.baselines[0].keys:
         return whole, whole
     recent = np.maximum(unsorted - values_of(state.baselines[0], numbers, NAMES), 0)
-    return whole, period(recent, [[*rank.loader_baselines, {}][0] for rank in ranks])
-
-
-def _relayed(rank: RankState) -> int:
-    """The loader that a thread iterates over, if most of the rank's own input is a wait for that thread."""
-    if not (relayed := [loader.id for loader in rank.facts.loaders if loader.relayed]):
-        return -1
-    looks = rank.stack_profile.looks(roles.INPUTS)
-    relayed = relayed if looks[roles.LOADER] > looks.total() / 2 else []
-    return max(relayed, key=lambda each: rank.loaders[each].tally.fetch_us if each in rank.loaders else 0, default=-1)
+    return whole, period(recent, True)
 
 
 def _period(numbers: list[int], counters: Ints, tallies: Mapping[int, Tally], timed: bool, idle_us: int) -> Period:
@@ -107,10 +140,11 @@ def _period(numbers: list[int], counters: Ints, tallies: Mapping[int, Tally], ti
     costs = np.minimum(costs * _for_all_steps(active), 1) if len(active) and timed else costs
     shared = _shared_costs(active, wall_us, costs) if len(active) > 1 and timed else np.zeros(causes.COUNT)
     mean = tally_of((-(-active.sum(axis=0) // max(1, len(active)))).tolist(), {})
-    by_rank = dict(zip(numbers, map(Parts._make, parts.tolist()), strict=True))
     return Period(
+        numbers,
+        counters,
+        parts,
         tallies,
-        by_rank,
         wall_us,
         int(steady_us.max(initial=0)),
         (costs + shared).tolist(),

@@ -11,16 +11,22 @@ _NEAR_THE_TIMEOUT = 0.75
 class Groups:
     def __init__(self) -> None:
         self.by_key: dict[int, Group] = {}
-        self._members: dict[int, list[int]] = {}
+        self.members_by_key: dict[int, list[int]] = {}
+        self._sets: dict[int, frozenset[int]] = {}
 
     def learn(self, groups: Iterable[Group]) -> None:
         for group in groups:
             if group.key not in self.by_key and all(0 <= a <= b < _MAX_RANKS for a, b in group.ranks):
                 self.by_key[group.key] = group
-                self._members[group.key] = group.members
+                self.members_by_key[group.key] = group.members
 
     def members(self, key: int) -> list[int]:
-        return self._members.get(key, [])
+        return self.members_by_key.get(key, [])
+
+    def member_set(self, key: int) -> frozenset[int]:
+        if key in self.members_by_key and key not in self._sets:
+            self._sets[key] = frozenset(self.members_by_key[key])
+        return self._sets.get(key, frozenset())
 
     def timed_out(self, key: int, waited_us: int) -> bool:
         """Whether a wait so long may have been ended by the group's timeout, which counts from the host's launch."""

@@ -6,8 +6,10 @@ from operator import add
 
 from ..stacks.stack_profile import FILES, Sample
 from ..wire import reading_names as names
+from ..wire import roles
 from ..wire.codes import BLOCKED
 from ..wire.samples import GpuProcess, GpuReading, RankTick, Tick
+from . import gpu_idle, pause_kinds
 from .series import with_readings
 from .state import RankState
 from .totals import GpuState, NodeState, StreamAverages
@@ -187,3 +189,17 @@ def _count_gpu(gpu: GpuState, reading: GpuReading) -> None:
             gpu.crowded += 1
             gpu.foreign = f"{process.foreign} (pid {process.pid})"
             break
+
+
+def sum_up_samples(rank: RankState) -> None:
+    rank.pause_shares, rank.relayed = pause_kinds.shares_of(rank), _relayed(rank)
+    rank.launch_shares = gpu_idle.launch_shares(rank.host_lines) if rank.host_lines else None
+
+
+def _relayed(rank: RankState) -> int:
+    """The loader that a thread iterates over, if most of the rank's own input is a wait for that thread."""
+    if not (relayed := [loader.id for loader in rank.facts.loaders if loader.relayed]):
+        return -1
+    looks = rank.stack_profile.looks(roles.INPUTS)
+    relayed = relayed if looks[roles.LOADER] > looks.total() / 2 else []
+    return max(relayed, key=lambda each: rank.loaders[each].tally.fetch_us if each in rank.loaders else 0, default=-1)

@@ -4,6 +4,8 @@ The last rounds may change as more ticks come, so they are worked out afresh eac
 settled counters, and two of them stay as the context of what follows.
 """
 
+from __future__ import annotations
+
 import dataclasses
 from collections.abc import Callable, Iterator, Set
 
@@ -11,32 +13,51 @@ import numpy as np
 from msgspec.structs import replace
 
 from ..wire import codes
-from . import blame, causes, incidents, mesh, spans, tally, waits
+from . import blame, causes, incidents, intake, mesh, spans, step_sample, tally, waits
 from . import rows as r
 from .arrays import Array, Floats, Ints, Mask, largest, numbered, quantile, ratio, sums
 from .comparison import compare
 from .matching import match
 from .process_groups import Groups
+from .schedule import Schedule, schedule_of
 from .state import State, table_of, values_of
+from .step_sample import Sample
 from .totals import Incident, Table
 from .what_if import arrivals, replay, slow_transfers, unseen_waits
 
 _ROUNDS_KEPT = 2
-
-
-def has_rows(state: State) -> bool:
-    return any(rank.rows or (rank.now and rank.now.open_us) for rank in state.ranks.values())
+_PAUSES = [causes.INPUT, causes.PAUSE, causes.GC, causes.COMPILE]
 
 
 class Settlement:
-    """Making one changes nothing in the state. It needs some rows."""
+    """Making one changes nothing in the state."""
 
-    def __init__(self, state: State, groups: Groups, heard: Set[int]) -> None:
-        self._state, self._numbers = state, list(state.ranks)
-        ranks, blamed = list(state.ranks.values()), waits.chain_ends_by_rank(state)
-        rows, rank = r.joined(
-            [bytes(rank.rows + spans.open_row(rank, [*blamed[rank.facts.rank], -1][0])) for rank in ranks]
-        )
+    @staticmethod
+    def of_all(state: State, groups: Groups, heard: Set[int]) -> Settlement | None:
+        blamed = waits.chain_ends_by_rank(state)
+        in_progress = [spans.open_rows(rank, [*blamed[number], -1][0]) for number, rank in state.ranks.items()]
+        rows = r.unpacked([state.rows, *state.arrived, r.Block(b"".join(in_progress))])
+        return Settlement(state, groups, heard, r.by_rank([rows])) if len(rows) else None
+
+    @staticmethod
+    def of_finished_steps(state: State, groups: Groups, heard: Set[int]) -> Settlement | None:
+        """Of a sample of them. Nothing in it can change any more."""
+        ranks = [state.ranks[number] for number in heard] or state.ranks.values()
+        finished = min(rank.steps or rank.batches - r.BY_BATCHES for rank in ranks)
+        earlier = r.unpacked([state.rows])
+        begun = int(earlier[:, r.STEP].max()) if len(earlier) else None
+        if (sample := step_sample.sampled(r.columns_of(state.arrived), finished, begun)) is None:
+            return None
+        if (is_later := earlier[:, r.STEP] >= finished).any():
+            sample = sample._replace(later=r.by_rank([r.taken(earlier, is_later), sample.later]))
+            earlier = r.taken(earlier, ~is_later)
+        return Settlement(state, groups, set(), r.by_rank([earlier, sample.replayed]), sample)
+
+    def __init__(self, state: State, groups: Groups, heard: Set[int], rows: Ints, sample: Sample | None = None) -> None:
+        self._state, self._sample, self._numbers = state, sample, sorted(state.ranks)
+        self._ranks = ranks = list(map(state.ranks.__getitem__, self._numbers))
+        rows = r.merged(rows, r.has_sync(rows))
+        rank = np.searchsorted(self._numbers, rows[:, r.RANK])
         self._horizon_us = min((state.ranks[number].at_us for number in heard), default=state.at_us)
         self._graph = graph = match(rows, rank, self._numbers, groups, heard, self._horizon_us)
         stages = mesh.stages(state.ranks)
@@ -44,54 +65,87 @@ class Settlement:
         self._compared = compare(graph, self._stage)
         self._slow_us = slow_transfers(graph)
         self._unseen_us = unseen_waits(graph, self._compared.own_us, self._slow_us)
-        self._graph = graph = dataclasses.replace(graph, comm_us=graph.comm_us - self._unseen_us.astype(np.int64))
+        self._graph = dataclasses.replace(graph, comm_us=graph.comm_us - self._unseen_us.astype(np.int64))
         self._jitter_us = self._find_jitter()
+        self._schedule = self._find_schedule()
         self._steady = ~graph.in_any_member(r.flagged(rows, r.UNSTEADY))
         self._new, self._closed = ~r.flagged(rows, r.COUNTED), ~r.flagged(rows, r.OPEN)
         self._find_waits(self._price())
         exiting = np.array([bool(rank.death and rank.death.fatal) for rank in ranks])[rank] & ~r.has_sync(rows)
-        self._counting = self._new & ~(r.after_work(rows, rank) & (exiting | state.ended_well))
+        self._counting = self._new & ~(r.after_work(rows) & (exiting | state.ended_well) & (sample is None))
+        self._weights = np.ones(len(rows)) if sample is None else step_sample.weights_of(rows, sample)
         self._added = self._add_up()
         sharded = np.array([rank.facts.fsdp or 0 for rank in ranks])[rank]
-        self._traffic = mesh.traffic(graph, self.wait_us, self._stage + 1, sharded)
+        self._traffic = mesh.traffic(self._graph, self.wait_us, self._stage + 1, sharded)
 
     def _find_jitter(self) -> Floats:
         """In folded collectives even the rank that stayed the least has waited now and then. That is no transfer."""
         graph = self._graph
-        folded = np.flatnonzero((graph.rows[:, r.CALLS] > 1) & (graph.members > 1))
+        folded = np.flatnonzero((graph.rows[:, r.CALLS] > 1) & (graph.members > 1) & ~graph.exchange)
         _, first, op = np.unique(graph.op[folded], return_index=True, return_inverse=True)
-        keys = graph.rows[folded[first]][:, [r.GROUP, r.SEQ, r.CALLS]].tolist()
-        transfers_us = np.array([sum(self._state.shortest_us.get(tuple(key), (np.inf,))) for key in keys])
+        transfers_us = intake.transfers_us(
+            self._state, *(graph.rows[folded[first], at] for at in (r.GROUP, r.SEQ, r.CALLS))
+        )
+        np.minimum.at(transfers_us, op, graph.rows[folded, r.TRANSFER_US].astype(float))
         jitter_us = np.zeros(len(graph.rows))
         jitter_us[folded] = np.maximum(graph.comm_us[folded] - transfers_us[op], 0)
         return jitter_us
 
+    def _find_schedule(self) -> Schedule | None:
+        """What an exchange waits beyond its ranks' work stays the same in every replay, as a transfer does."""
+        graph, compared, rows = self._graph, self._compared, self._graph.rows
+        if not (tied := graph.exchange & graph.tied).any():
+            return None
+        own_us = compared.own_us - rows[:, r.HIDDEN_US]
+        for_work_us = replay(graph, own_us[:, None], (graph.comm_us * ~tied)[:, None].astype(float))[:, 0]
+        schedule = schedule_of(graph, self._stage, rows[:, r.WAIT_US] - for_work_us, compared)
+        comm_us = np.where(
+            tied, np.clip(schedule.rest_us.astype(np.int64), graph.comm_us, rows[:, r.WAIT_US]), graph.comm_us
+        )
+        self._jitter_us += comm_us - graph.comm_us
+        self._graph = dataclasses.replace(graph, comm_us=comm_us, wait_us=graph.wait_us - comm_us + graph.comm_us)
+        return schedule
+
     def _price(self) -> Floats:
         """Replays the run as it was, with even work, without all causes, and without each. Gives its arrivals."""
-        graph, compared = self._graph, self._compared
+        graph, compared, schedule = self._graph, self._compared, self._schedule
         self._synced = graph.waits & graph.whole & self._steady & ~graph.in_any_member(graph.absent | ~self._closed)
-        compared.lost_us[:, causes.TRANSFER] = (graph.comm_us - self._jitter_us) * self._synced
-        compared.lost_us[:, causes.EXTRA_SYNC] = graph.comm_us * self._synced * r.flagged(graph.rows, r.EXTRA)
-        met = np.flatnonzero(compared.lost_us.any(axis=0))
-        lost_us, in_comm = compared.lost_us[:, met], np.isin(met, (causes.TRANSFER, causes.EXTRA_SYNC))
-        mended_us = compared.own_us - compared.lost_us[:, causes.APART].sum(axis=1)
-        without_us = compared.own_us[:, None] - lost_us * ~in_comm
-        own_us = np.column_stack([compared.own_us, compared.even_us, mended_us, without_us])
-        comm_us = graph.comm_us[:, None] - np.column_stack([np.zeros((len(lost_us), 3)), lost_us * in_comm])
+        lost_us, as_run_us, blocked_us = compared.lost_us, compared.own_us, graph.comm_us.astype(float)
+        lost_us[:, causes.TRANSFER] = (graph.comm_us - self._jitter_us) * self._synced
+        lost_us[:, causes.EXTRA_SYNC] = graph.comm_us * self._synced * r.flagged(graph.rows, r.EXTRA)
+        if schedule is not None:
+            lost_us[:, causes.IMBALANCE] += schedule.uneven_us * self._synced
+            compared.events[:, causes.IMBALANCE] += schedule.uneven_us * self._synced > 0
+            hidden_us, lost_us = graph.rows[:, r.HIDDEN_US], lost_us.copy("F")
+            lost_us[:, [*_PAUSES, causes.RESTART]] *= 1 - ratio(hidden_us, lost_us[:, _PAUSES].sum(axis=1))[:, None]
+            as_run_us = as_run_us - hidden_us + schedule.uneven_us
+            blocked_us = np.where(schedule.rest_us > 0, schedule.rest_us - schedule.uneven_us, blocked_us)
+        met = np.flatnonzero(lost_us.any(axis=0))
+        mended_us = as_run_us - lost_us[:, causes.APART].sum(axis=1)
+        lost_us, in_comm = lost_us[:, met], np.isin(met, (causes.TRANSFER, causes.EXTRA_SYNC))
+        own_us = np.column_stack([as_run_us, compared.even_us, mended_us, as_run_us[:, None] - lost_us * ~in_comm])
+        comm_us = blocked_us[:, None] - np.column_stack([np.zeros((len(lost_us), 3)), lost_us * in_comm])
         # A wait for a rank that has not come is slack for every cause.
         slack_us = graph.wait_us * ~graph.tied
         comm_us[:, 0] += slack_us
-        comm_us[:, 1] -= self._jitter_us
+        comm_us[:, 1] = graph.comm_us - self._jitter_us
+        returning_us = np.max(list(schedule.returning_us.values()), axis=0) if schedule else 0
+        comm_us[:, 2] += returning_us
+        for at, cause in enumerate(met.tolist(), 3):
+            comm_us[:, at] += schedule.returning_us.get(cause, 0) if schedule else 0
         waits_us = replay(graph, own_us, comm_us)
         lengths_us = own_us + waits_us + comm_us
-        self._lead_us = np.repeat(slack_us[:, None], causes.COUNT, axis=1).astype(float)
-        self._lead_us[:, met] = lengths_us[:, :1] - lengths_us[:, 3:]
+        self._lead_us = [slack_us] * causes.COUNT
+        for at, cause in enumerate(met.tolist(), 3):
+            self._lead_us[cause] = lengths_us[:, 0] - lengths_us[:, at]
         self._joint_lead_us = lengths_us[:, 0] - lengths_us[:, 2]
-        self._replayed_us, self._replayed_wait_us = lengths_us[:, 0], waits_us[:, 0]
+        self._replayed_us, self._replayed_wait_us = lengths_us[:, 0].copy(), waits_us[:, 0].copy()
         self._bubble_us = self._blameless_us = waits_us[:, 1] * (self._stage >= 0)
         if compared.uneven_us.any():  # a long microbatch is no rank's doing
             as_drawn_us = np.column_stack([compared.own_us, compared.even_us + compared.uneven_us])
             self._blameless_us = replay(graph, as_drawn_us, comm_us[:, :2])[:, 1] * (self._stage >= 0)
+        if schedule is not None:
+            self._bubble_us = self._bubble_us + (schedule.bubble_us + returning_us) * (self._stage >= 0)
         return arrivals(graph, own_us[:, 0], waits_us[:, 0] + comm_us[:, 0])
 
     def _find_waits(self, arrivals_us: Floats) -> None:
@@ -110,11 +164,13 @@ class Settlement:
         last = blame.last_arrivals(graph, arrivals_us)
         excess_us, slow_us = self._compared.excess_us, self._slow_us - self._unseen_us
         cause = blame.causes_of(graph, last, replayed_us, excess_us, slow_us, avoidable_us, scheduled)
-        index = {number: at for at, number in enumerate(self._numbers)}
         self._last, self._culprit = last[1], np.where(cause >= 0, graph.rank[cause], -1)
-        self._culprit[graph.absent] = [index.get(each, -1) for each in rows[graph.absent, r.ABSENT].tolist()]
+        absent = rows[graph.absent, r.ABSENT] - 1
+        self._culprit[graph.absent] = np.where(
+            np.isin(absent, self._numbers), np.searchsorted(self._numbers, absent), -1
+        )
         # In a pipeline some waiting is the schedule's, which only a longer wait in progress outlasts.
-        usual_us = np.array([rank.usual_step_us or 0 for rank in self._state.ranks.values()])[graph.rank]
+        usual_us = np.array([rank.usual_step_us or 0 for rank in self._ranks])[graph.rank]
         scheduled &= graph.absent & (graph.wait_us < usual_us)
         self._culprit[(self._culprit == graph.rank) | scheduled] = -1
         self._charged_us = avoidable_us * (self._culprit >= 0)
@@ -126,84 +182,100 @@ class Settlement:
         for at, added in self._added.items():
             counters[:, at] = sums(rank, added, count + 1)[:-1]
         charged = chosen & (self._culprit >= 0)
-        counters[:, tally.AT["caused_us"]] += sums(self._culprit[charged], self._charged_us[charged], count)
+        counters[:, tally.AT["caused_us"]] += sums(
+            self._culprit[charged], (self._charged_us * self._weights)[charged], count
+        )
+        if self._sample is not None:
+            self._add_skipped(counters, self._sample.skipped)
         counters += values_of(self._state.settled, self._numbers, tally.NAMES)
         return table_of(self._numbers, tally.NAMES, counters)
+
+    def _add_skipped(self, counters: Floats, rows: Ints) -> None:
+        """Transfers vary least from step to step, so the rest of the time blocked is the wait for peers."""
+        rank, count = np.searchsorted(self._numbers, rows[:, r.RANK]), len(self._numbers)
+        for at, added in _own_counters(rows, np.ones(len(rows), bool)).items():
+            counters[:, at] += sums(rank, added, count)
+        transfers_us = (self._graph.rows[:, r.WAIT_US] - self.wait_us) * (self._weights - 1) * self._new
+        peer_us = sums(rank, rows[:, r.WAIT_US], count) - sums(self._graph.rank, transfers_us, count)
+        counters[:, [tally.AT["peer_us"], tally.AT["steady_peer_us"]]] += np.maximum(peer_us, 0)[:, None]
+        counters[:, tally.AT["replayed_us"]] += sums(rank, rows[:, r.PHASES].sum(axis=1), count)
 
     def traffic(self, chosen: Mask | None = None) -> Table:
         """Traffic totals for each process group, over the chosen rows or else all up to now."""
         group, settled = self._graph.rows[:, r.GROUP], self._state.settled_traffic
         chosen = (self._counting if chosen is None else chosen) & (group != 0)
         keys = np.union1d(np.array(settled.keys, np.int64), group[chosen])
-        added = sums(np.searchsorted(keys, group[chosen]), self._traffic[chosen], len(keys))
+        added = sums(np.searchsorted(keys, group[chosen]), (self._traffic * self._weights[:, None])[chosen], len(keys))
         return table_of(keys.tolist(), mesh.TRAFFIC, added + values_of(settled, keys.tolist(), mesh.TRAFFIC))
 
     def _add_up(self) -> dict[int, Array]:
         """What each row adds to its rank's counters, by the index of each counter that gains anything."""
         graph, compared, rows = self._graph, self._compared, self._graph.rows
-        phases_us, steady = rows[:, r.PHASES], ~r.flagged(rows, r.UNSTEADY)
-        # Waiting for a rank that is disturbed is no more usual than its own time is.
-        steady_phases_us = phases_us * steady[:, None]
-        steady_phases_us[:, codes.BLOCKED] *= self._steady
+        added, weights = _own_counters(rows, self._steady), self._weights
+        steady_us = sum(added.get(at, 0) for at in range(len(tally.NAMES))[tally.SPAN["steady_phases_us"]])
         kind = numbered(rows[:, r.GROUP], rows[:, r.OP], np.frexp(rows[:, r.NBYTES])[1], self._synced)
-        singles = {
-            "peer_us": self.wait_us,
-            "caused_us": np.zeros(len(rows)),
-            "steps": rows[:, r.STEPS],
-            "batches": rows[:, r.BATCHES],
-            "unsteady_steps": rows[:, r.STEPS] * ~steady,
-            "unsteady_batches": rows[:, r.BATCHES] * ~steady,
-            "steady_peer_us": self.wait_us * self._steady,
+        joined = {
             "bubble_us": self._bubble_us * self._steady,
-            "replayed_us": np.where(self._steady, self._replayed_us, steady_phases_us.sum(axis=1)),
             "syncs": rows[:, r.CALLS] * self._synced,
-            "calls": rows[:, r.CALLS] * ((rows[:, r.GROUP] != 0) & ~r.flagged(rows, r.LAUNCH)),
             "sync_bytes": rows[:, r.NBYTES] * self._synced,
             "quickest_us": quantile(kind, graph.comm_us - self._jitter_us, 0) * self._synced,
             "extra_syncs": r.flagged(rows, r.EXTRA) & self._synced,
             "lone_batches": compared.lone_batches,
             "lone_times": compared.lone_batches > 0,
             "lone_us": np.maximum(compared.lost_us[:, causes.PAUSE], 0) * compared.lone,
-            "stalled_us": rows[:, r.STALLED_US] * ~compared.lone,
+            "stalled_us": -rows[:, r.STALLED_US] * compared.lone,
+            "replayed_us": (self._replayed_us - steady_us) * self._steady,
             "passes": mesh.passes(graph),
-            "sends": graph.launches & (rows[:, r.OP] == r.OPS["send"]),
+            "sends": (graph.launches & (rows[:, r.OP] == r.OPS["send"])) + rows[:, r.CALLS] * graph.exchange,
             "joint_lead_us": self._joint_lead_us,
-            "idle_us": rows[:, r.IDLE_US],
-            "copy_us": rows[:, r.COPY_US],
         }
-        by_cause = (np.maximum(compared.lost_us, 0), compared.events, self._lead_us)
-        columns = [*(each for table in (phases_us, steady_phases_us, *by_cause) for each in table.T)]
-        return {at: each for at, each in enumerate([*columns, *map(singles.__getitem__, tally.AT)]) if each.any()}
+        columns = {tally.AT[name]: values for name, values in joined.items()}
+        for name, table in (("lost_us", compared.lost_us), ("events", compared.events)):
+            for at, values in enumerate(table.T, tally.SPAN[name].start):
+                if at in added or values.any():
+                    columns[at] = np.maximum(values, 0) - added.get(at, 0)
+        columns.update(enumerate(self._lead_us, tally.SPAN["lead_us"].start))
+        added.update({at: added.get(at, 0) + values * weights for at, values in columns.items() if values.any()})
+        added[tally.AT["replayed_us"]] = added.get(tally.AT["replayed_us"], np.zeros(len(rows))) + steady_us
+        return {**added, tally.AT["peer_us"]: self.wait_us, tally.AT["steady_peer_us"]: self.wait_us * self._steady}
 
     def commit(self, report: Callable[[Incident], None]) -> None:
         """Bring the state's counters up to now, and settle the rounds that can no longer change."""
-        state, graph = self._state, self._graph
-        rows, rank, count = graph.rows, graph.rank, len(self._numbers)
+        state, graph, rows = self._state, self._graph, self._graph.rows
         state.current, state.current_traffic = self.counters(), self.traffic()
-        ended = self._counting & self._closed
-        state.counters, state.traffic = self.counters(ended), self.traffic(ended)
         unsure = graph.in_any_member(graph.pending | ~self._closed)
         matched = graph.tied & ~unsure & ~r.flagged(rows, r.REVIEWED)
         self._report_stalls(matched, report)
         self._note_who_holds_whom(matched & (self._charged_us > 0))
         rows[matched, r.FLAGS] |= r.REVIEWED
+        if self._sample is None:
+            due, kept = self._settle_what_is_sure(unsure)
+            later = r.empty(0)
+        else:
+            state.settled = state.counters = state.current
+            state.settled_traffic = state.traffic = state.current_traffic
+            due, kept, later = self._new, self._rounds_before(self._is_last) == 0, self._sample.later
+        state.unmatched += len(np.unique(graph.op[due & graph.missed & ~graph.absent & self._steady]))
+        rows[due, r.FLAGS] |= r.COUNTED
+        state.rows, state.arrived = r.packed(rows := r.taken(rows, kept)), [r.packed(later)] if len(later) else []
+        intake.keep_stays(state, rows, later)
 
+    def _settle_what_is_sure(self, unsure: Mask) -> tuple[Mask, Mask]:
+        """Gives the rows that it has settled, and those to keep."""
+        state, graph, end_us = self._state, self._graph, self._graph.rows[:, r.END_US]
+        ended, state.in_progress_us = self._counting & self._closed, state.at_us
+        state.counters, state.traffic = self.counters(ended), self.traffic(ended)
         # All ranks stop at about one time, as what is unsure of one can change what follows on any other.
-        unsure |= rows[:, r.END_US] >= rows[graph.pending, r.END_US].min(initial=self._horizon_us + 1)
-        unsure |= np.diff(rank, append=-1) != 0
+        unsure = unsure | self._is_last | (end_us >= end_us[graph.pending].min(initial=self._horizon_us + 1))
         # The round before an unsure one may lack its peers' last rows.
         if (due := self._new & (self._rounds_before(unsure) > 1)).any():
             state.settled, state.settled_traffic = self.counters(due), self.traffic(due)
-            state.unmatched += len(np.unique(graph.op[due & graph.missed & ~graph.absent & self._steady]))
-            rows[due, r.FLAGS] |= r.COUNTED
-        kept = (self._rounds_before(graph.in_any_member(self._new & ~due)) <= _ROUNDS_KEPT) & self._closed
-        folded = rows[kept & (rows[:, r.CALLS] > 1)][:, [r.GROUP, r.SEQ]]
-        oldest = dict(folded[np.argsort(-folded[:, 1], kind="stable")].tolist())
-        state.shortest_us = {key: us for key, us in state.shortest_us.items() if key[1] >= oldest.get(key[0], np.inf)}
-        borders = np.searchsorted(rank[kept], np.arange(count + 1)) * r.WIDTH * 8
-        data = memoryview(rows[kept].astype("<i8").tobytes())
-        for other, start, end in zip(state.ranks.values(), borders[:-1].tolist(), borders[1:].tolist(), strict=True):
-            other.rows = bytearray(data[start:end])
+        return due, (self._rounds_before(graph.in_any_member(self._new & ~due)) <= _ROUNDS_KEPT) & self._closed
+
+    @property
+    def _is_last(self) -> Mask:
+        found: Mask = np.diff(self._graph.rank, append=-1) != 0
+        return found
 
     def _rounds_before(self, marked: Mask) -> Ints:
         """How many rounds each row lies before the first marked row of its rank."""
@@ -258,3 +330,23 @@ class Settlement:
             old = each.held_by or (-1, 0, 0)
             weight = old[2] + (us if new == old[:2] else -us)
             each.held_by = (*old[:2], weight) if weight >= 0 else (*new, -weight)
+
+
+def _own_counters(rows: Ints, all_steady: Mask) -> dict[int, Array]:
+    """What each row adds that takes no other rank to tell. Waiting for one that is disturbed is not steady."""
+    steady, at, span = ~r.flagged(rows, r.UNSTEADY), tally.AT, tally.SPAN
+    added: dict[int, Array] = {}
+    singles = {r.STEPS: "steps", r.BATCHES: "batches", r.STALLED_US: "stalled_us", r.IDLE_US: "idle_us"}
+    places = {column: at[name] for column, name in {**singles, r.COPY_US: "copy_us"}.items()}
+    for name, columns in (("phases_us", r.PHASES), ("lost_us", r.LOST), ("events", r.EVENTS)):
+        places.update(zip(range(r.WIDTH)[columns], range(len(tally.NAMES))[span[name]], strict=False))
+    for column in places.keys() & r.used(rows):
+        added[places[column]] = values = rows[:, column]
+        if column < r.PHASES.stop:
+            added[span["steady_phases_us"].start + column] = values * (
+                all_steady if column == codes.BLOCKED else steady
+            )
+        elif column in (r.STEPS, r.BATCHES):
+            added[at[f"unsteady_{singles[column]}"]] = values * ~steady
+    added[at["calls"]] = r.calls_in(*(rows[:, column] for column in (r.GROUP, r.FLAGS, r.OP, r.CALLS)))
+    return added

@@ -4,12 +4,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from operator import attrgetter
+from typing import cast
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from ..stacks.stack_profile import StackProfile
 from ..wire import roles
+from ..wire.codes import DATA_PHASES
 from ..wire.pace import Pace
 from ..wire.profiles import Profile
 from ..wire.samples import (
@@ -33,11 +35,13 @@ from ..wire.samples import (
     Work,
     WorkerRow,
 )
-from . import gpu_idle, incidents, inference, mesh, readings, signs_of_life, spans, waits
+from . import details, gpu_idle, incidents, inference, mesh, readings, signs_of_life, spans, waits
+from .details import Details
 from .periods import Period
 from .process_groups import Groups
+from .scale import is_large, routine_s
 from .series import Series
-from .state import HangSnapshot, RankState, State, values_of
+from .state import HangSnapshot, RankState, State, Unread, values_of
 from .totals import (
     BusyThread,
     ChartPoint,
@@ -76,7 +80,7 @@ class Life(Struct, frozen=True, gc=False):
     died_us: int
 
 
-_LIFE = attrgetter(*Life.__struct_fields__)
+_LIFE, _DETAILS = attrgetter(*Life.__struct_fields__), attrgetter(*details.NAMES)
 
 
 class Rank(Struct, frozen=True, gc=False):
@@ -105,16 +109,14 @@ class Rank(Struct, frozen=True, gc=False):
     allocator_mb: list[tuple[int, int]]
     stream_averages: StreamAverages | None
     stacks: Sequence[Seen]
-    stack_profile: StackProfile
-    modules: Modules | None
-    regions: RegionTimes | None
-    series: dict[str, Series]
+    details: Details
+    pause_shares: tuple[float, ...] | None
+    has_host_lines: bool
     files: OpenFiles | None
     pauses: dict[int, tuple[int, int]]
     life: Life
     profile: Profile | None
     latest_part: int | None  # an index of `Parts`
-    host_lines: HostLines | None
     work: Work | None
     items_per_step: float | None
     padding: float | None
@@ -128,6 +130,26 @@ class Rank(Struct, frozen=True, gc=False):
     dropping_us: int
     gpu_memory: GpuMemory | None
     outside_torch_mb: tuple[int | None, int | None] | None
+
+    @property
+    def stack_profile(self) -> StackProfile:
+        return cast("StackProfile", self.details.get("stack_profile"))
+
+    @property
+    def modules(self) -> Modules | None:
+        return cast("Modules | None", self.details.get("modules"))
+
+    @property
+    def regions(self) -> RegionTimes | None:
+        return cast("RegionTimes | None", self.details.get("regions"))
+
+    @property
+    def series(self) -> dict[str, Series]:
+        return cast("dict[str, Series]", self.details.get("series"))
+
+    @property
+    def host_lines(self) -> HostLines | None:
+        return cast("HostLines | None", self.details.get("host_lines"))
 
     @property
     def idle_pieces(self) -> list[gpu_idle.Piece]:
@@ -161,7 +183,9 @@ class Snapshot:
     ranks: dict[int, Rank]
     nodes: dict[str, NodeState]
     groups: dict[int, Group]
+    members: dict[int, list[int]]  # of each
     counters: Table
+    in_progress_us: int  # they have the time in progress up to here
     traffic: Table
     whole: Period
     recent: Period
@@ -179,9 +203,10 @@ class Snapshot:
     overflows: int
     unmatched: int
     failures: dict[str, str]  # ddptop's own errors, by what they cost
+    claims: set[str] | None = None  # in a large job: the local rules that any of its nodes has found something with
     cut_short: bool = False  # this is the last of a recording that has no end, and that nobody writes to
 
-    @property
+    @cached_property
     def interrupted(self) -> bool:
         return any(node.interrupted for node in self.nodes.values())
 
@@ -193,7 +218,7 @@ class Snapshot:
     def failed_us(self) -> int | None:
         """If a rank has failed: when the first rank last computed. What the others did after that was in vain."""
         lives = [rank.life for rank in self.ranks.values()]
-        failed = self.exit_code != 0 and any(life.death and life.death.exit_code != 0 for life in lives)
+        failed = self.exit_code != 0 and any(life.death.exit_code != 0 for life in lives if life.death)
         return min((life.worked_us for life in lives if life.worked_us), default=None) if failed else None
 
     @cached_property
@@ -235,7 +260,7 @@ def take_snapshot(
     past: tuple[Incident, ...],
     now_us: int | None,
 ) -> Snapshot:
-    nodes = {name: _frozen(node) for name, node in state.nodes.items()}
+    nodes = {name: replace(node) for name, node in state.nodes.items()}
     ends = [node.end for node in nodes.values() if node.end]
     ended = state.ended
     now_us = state.at_us if now_us is None or ended else max(now_us, state.at_us)
@@ -244,14 +269,17 @@ def take_snapshot(
     kept = incidents.before_tear_down(past, state.ranks) if exit_code == 0 else past
     kept = incidents.before_failure(kept, state.ranks)
     sizes = [rank.facts.world_size for rank in state.ranks.values() if rank.facts.world_size]
-    by_uuid = {(name, gpu.facts.uuid): gpu for name, node in nodes.items() for gpu in node.gpus.values()}
+    name, node, by_uuid = None, NodeState(), dict[str, GpuState]()
     blames, stages = waits.chain_ends_by_rank(state), mesh.stages(state.ranks)
     ranks = {}
     for number, rank in sorted(state.ranks.items()):
-        node = nodes.get(rank.node) or NodeState()
-        gpus = [gpu for uuid in rank.facts.gpus if (gpu := by_uuid.get((rank.node, uuid)))]
-        gpus = gpus or readings.gpus_by_pid(rank.facts.pid, node)
-        ranks[number] = _rank(rank, node, gpus, blames[number], stages.get(number), now_us, ended)
+        if rank.node != name:
+            node = nodes.get(name := rank.node) or NodeState()
+            by_uuid = {gpu.facts.uuid: gpu for gpu in node.gpus.values()}
+        gpus = list(filter(None, map(by_uuid.get, rank.facts.gpus))) or readings.gpus_by_pid(rank.facts.pid, node)
+        ranks[number] = _rank(
+            rank, node, state.unread.get(rank.node), gpus, blames[number], stages.get(number), now_us, ended
+        )
     return Snapshot(
         job=state.job or JobFacts(""),
         attempt=state.attempt,
@@ -264,7 +292,9 @@ def take_snapshot(
         ranks=ranks,
         nodes=nodes,
         groups=dict(groups.by_key),
+        members=dict(groups.members_by_key),
         counters=counters,
+        in_progress_us=state.in_progress_us if is_large(len(ranks)) else state.at_us,
         traffic=traffic,
         whole=periods[0],
         recent=periods[1],
@@ -282,25 +312,27 @@ def take_snapshot(
         overflows=state.overflows,
         unmatched=state.unmatched,
         failures=dict(state.failures),
+        claims=_claims(state),
     )
 
 
-def _frozen(node: NodeState) -> NodeState:
-    node = replace(node)
-    node.gpus = {index: replace(gpu) for index, gpu in node.gpus.items()}
-    return node
+def _claims(state: State) -> set[str] | None:
+    if routine_s(len(state.ranks)) == 1 or state.ended or state.claims.keys() != state.nodes.keys():
+        return None
+    return set().union(*state.claims.values())
 
 
 def _rank(
     rank: RankState,
     node: NodeState,
+    unread: Unread | None,
     gpus: list[GpuState],
     blames: list[int],
     stage: int | None,
     now_us: int,
     ended: bool,
 ) -> Rank:
-    facts, owing = rank.facts, waits.owing_worker(rank)
+    facts, owing = rank.facts, waits.owing_worker(rank) if rank.now and rank.now.phase in DATA_PHASES else None
     trains, idles = rank.trains or rank.steps > 0, bool(rank.stacks) and spans.idles_now(rank)
     dropped = rank.untrained if facts.has_optimizer and rank.untrained[0] >= _MANY_BATCHES else (0, 0)
     return Rank(
@@ -324,22 +356,22 @@ def _rank(
         upstream=rank.upstream,
         blames=blames,
         owing=owing,
-        where=incidents.where_now(rank, owing.id if owing else -1) if rank.stacks or rank.stream else None,
+        where=incidents.where_now(rank, owing.id if owing else -1)
+        if rank.stacks or (rank.stream and rank.stream.called_at) or (rank.stream and rank.flight)
+        else None,
         loaders=_loaders(rank),
         gpus=gpus,
         allocator_mb=rank.allocator_mb,
         stream_averages=rank.stream_averages,
         stacks=list(map(replace, rank.stacks)) if rank.stacks else (),
-        stack_profile=rank.stack_profile,
-        modules=rank.modules,
-        regions=rank.regions,
-        series=rank.series,
+        details=Details(_DETAILS(rank), unread, facts.rank),
+        pause_shares=rank.pause_shares,
+        has_host_lines=rank.launch_shares is not None,
         files=rank.files,
         pauses=rank.pauses,
         life=_life(rank, trains),
         profile=rank.profile,
         latest_part=rank.latest_part,
-        host_lines=rank.host_lines,
         work=rank.work,
         items_per_step=rank.items_per_step,
         padding=rank.padding,
@@ -370,8 +402,11 @@ def _life(rank: RankState, trains: bool) -> Life:
 
 
 def _loaders(rank: RankState) -> list[Loader]:
-    described, states, shares = {loader.id: loader for loader in rank.facts.loaders}, rank.loaders, rank.held_shares
+    described, states, shares = rank.facts.loaders, rank.loaders, rank.held_shares
+    if len(described) == 1 == len(states) and (state := states.get(described[0].id)):
+        return [Loader(described[0], state, shares.get(described[0].id, 0))]
+    facts = {loader.id: loader for loader in described}
     return [
-        Loader(described.get(key) or LoaderFacts(key), replace(states.get(key) or LoaderState()), shares.get(key, 0))
-        for key in sorted(described.keys() | states.keys())
+        Loader(facts.get(key) or LoaderFacts(key), states.get(key) or LoaderState(), shares.get(key, 0))
+        for key in sorted(facts.keys() | states.keys())
     ]

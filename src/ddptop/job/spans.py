@@ -25,7 +25,7 @@ _NO_SYNC = Sync(0, 0, "")
 def fold(rank: RankState, span: Span, end_us: int, report: Callable[[Incident], None]) -> int | None:
     """Returns the length of a step, if the span ended one."""
     span = _without_idle_time(rank, span, end_us)
-    durations, steps, batches, sync, loader, worker, items, flags, calls, _, inferences = span
+    durations, steps, batches, sync, loader, worker, items, flags, calls, stays_us, inferences = span
     us, total_us = tallied(durations), sum(durations)
     other_gpu_work = durations[codes.GPU_WORK] if len(durations) > codes.GPU_WORK else 0
     steady, stalls = rank.warm_up_us is not None and not flags & codes.DISTURBED, 0
@@ -66,6 +66,7 @@ def fold(rank: RankState, span: Span, end_us: int, report: Callable[[Incident], 
         calls,
         end_us,
         absent,
+        stays_us,
     )
     if loader >= 0:
         state = loader_of(rank, loader)
@@ -131,7 +132,15 @@ def _count_pauses(rank: RankState) -> None:
     rank.last_pauses_us = []
 
 
-def open_row(rank: RankState, absent: int) -> bytes:
+def open_rows(rank: RankState, absent: int) -> bytes:
+    """A step that its node holds back is in the totals, but cannot be priced yet."""
+    if not rank.held_us:
+        return _open_row(rank, absent)
+    held = _row(rank, rank.held_us, -1, _NOTHING, (0, 0), None, rows.OPEN | rows.UNSTEADY, 1, rank.at_us, -1)
+    return held + _open_row(rank, absent)
+
+
+def _open_row(rank: RankState, absent: int) -> bytes:
     """The time since the rank's last span. Collectives that are held back to be folded count as comm until then."""
     now = rank.now
     if now is None or not now.open_us:
@@ -163,6 +172,7 @@ def _row(
     calls: int,
     end_us: int,
     absent: int,
+    stays_us: Sequence[int] = (),
 ) -> bytes:
     paused, stalled_us = _is_pause(us, flags, counts[-1]), 0
     losses: Sequence[int] = _NO_LOSSES
@@ -177,8 +187,8 @@ def _row(
     wait_us = us[codes.BLOCKED] if (group or absent >= 0) and not flags & codes.LAUNCH else 0
     step = rank.steps or rank.batches - rows.BY_BATCHES
     return rows.pack(
-        *us, *counts, stalled_us, *no_kernel_us, *losses, wait_us, group, seq, rows.OPS.get(op, 0), nbytes, message,
-        calls, flags, end_us, step, absent if wait_us else -1,
+        *us, *counts, stalled_us, *no_kernel_us, *losses, wait_us, sum(stays_us) if stays_us else wait_us, group, seq,
+        rows.OPS.get(op, 0), nbytes, message, calls, flags, end_us, step, absent + 1 if wait_us else 0, rank.facts.rank,
     )  # fmt: skip
 
 

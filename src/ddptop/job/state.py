@@ -10,10 +10,11 @@ from ..wire.pace import Pace
 from ..wire.samples import Frame, JobFacts, LoopState, OpenFiles, Sync, WorkerRow
 from ..wire.sources import Abilities
 from .arrays import Array, Ints
+from .rows import Block
 from .totals import ChartPoint, JobTotals, LoaderTally, RankTotals, Record, Table, Totals
 
 # Raise this with any change to the classes here, or to the answers that the model gives.
-CACHE_VERSION = 10
+CACHE_VERSION = 11
 
 
 class Vitals(Record):
@@ -25,8 +26,30 @@ class Vitals(Record):
     woke_us: int = 0
 
 
+class Origin(Record):
+    """A rank's own totals at the moment when the job's counters began, if that was later."""
+
+    tallies: dict[int, LoaderTally] = {}
+    evaluation_us: int = 0
+    evaluation_compute_us: int = 0
+
+
+class Unread(Record):
+    """Some fields of a node's ranks, as `details.py` reads them."""
+
+    ranks: list[int]
+    fields: dict[str, bytes]
+    offset_us: int = 0
+
+
 class RankState(RankTotals):
-    rows: bytearray = field(default_factory=bytearray)  # its latest time, as `rows.py` lays it out
+    rows: bytearray = field(default_factory=bytearray)  # that its node holds back until the step ends
+    held_us: list[int] = []  # in those, by phase
+    origin: Origin | None = None
+    # What its stack profile and its host's lines come to, for those who add up all ranks.
+    pause_shares: tuple[float, ...] | None = None
+    launch_shares: tuple[float, float] | None = None
+    relayed: int = -1  # the loader that a thread iterates over, if most of its own input is a wait for that thread
     reading: int = -1  # the loader whose pass it is in
     step_us: int = 0
     recent_steps_us: list[int] = []
@@ -112,12 +135,19 @@ class State(JobTotals):
     ranks: dict[int, RankState] = {}
     cache: int = 0  # its version, once a model has it
     beat_us: int = 0
+    settled_us: int = 0
+    stalled_us: int = 0  # when a rank was last seen to stand still
+    in_progress_us: int = 0  # the counters of a large job have the time in progress up to here
+    unread: dict[str, Unread] = {}  # by node
+    claims: dict[str, list[str]] = {}  # by node, as in a snapshot
+    rows: Block = field(default_factory=Block)  # the latest that a settlement has seen
+    arrived: list[Block] = []  # since
     fresh: bool = False  # no tick has come since the counters were made
     current: Table = field(default_factory=Table)  # the counters with the time in progress
     settled: Table = field(default_factory=Table)  # the counters, less what the ranks' rows have yet to add
     current_traffic: Table = field(default_factory=Table)
     settled_traffic: Table = field(default_factory=Table)
-    shortest_us: dict[tuple[int, int, int], tuple[int, ...]] = {}  # stays in folded spans, by group, seq and calls
+    stays_us: dict[tuple[int, int, int], list[bytes]] = {}  # as digests have them, by group, seq and calls
     baselines: list[Table] = []  # earlier readings of `current`, oldest first
     baseline_us: int = 0
     marks: list[Table] = []  # the ranks' parts and steps, at up to 9 moments spread over the run
@@ -158,5 +188,8 @@ def values_of(table: Table, keys: Sequence[int], names: Sequence[str]) -> Ints:
     """A row for each of these keys, and a column for each name. What the table lacks is 0."""
     size = 8 * (len(table.keys) + 1)
     data = b"".join([table.columns.get(name, b"")[: size - 8].ljust(size, b"\0") for name in names])
+    values = np.frombuffer(data, "<i8").reshape(len(names), -1).T
+    if table.keys == keys:
+        return values[:-1].copy("F")
     at = {key: index for index, key in enumerate(table.keys)}
-    return np.frombuffer(data, "<i8").reshape(len(names), -1).T[[at.get(key, -1) for key in keys]]
+    return values[[at.get(key, -1) for key in keys]]

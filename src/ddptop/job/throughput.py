@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from .once import once
 from .periods import Period
 from .snapshot import Rank, Snapshot
 
@@ -27,14 +28,15 @@ def throughput(snapshot: Snapshot, period: Period) -> Throughput:
 
 
 def steps_per_s(snapshot: Snapshot, period: Period, rank: Rank) -> float:
-    tally = period.tallies[rank.number]
-    total_us = min(sum(tally.phases_us), (snapshot.failed_us or snapshot.at_us) - rank.life.began_us)
-    return (tally.steps or tally.batches) / max(1, total_us - sum(tally.start_up_us)) * 1e6
+    number, of = rank.number, period.by_rank
+    total_us = min(of("phases_us")[number], (snapshot.failed_us or snapshot.at_us) - rank.life.began_us)
+    return (of("steps")[number] or of("batches")[number]) / max(1, total_us - period.start_up_us[number]) * 1e6
 
 
+@once
 def readers(snapshot: Snapshot) -> list[Rank]:
     """One rank for each batch: of those that share one, in a tensor-parallel group or a pipeline, the first."""
-    sharing = [use.group.members for use in snapshot.uses.values() if use.role == "tensor"]
+    sharing = [snapshot.members[use.group.key] for use in snapshot.uses.values() if use.role == "tensor"]
     others = {number for members in sharing for number in members[1:]}
     # A stage calls its model on microbatches, so only a loader shows what a step holds.
     first = [rank for rank in snapshot.ranks.values() if rank.stage is None or (rank.stage == 0 and rank.loaders)]

@@ -10,8 +10,8 @@ import numpy as np
 
 from . import pause_kinds
 from .arrays import Floats, Ints
-from .model import beat_s
 from .periods import sampled_parts
+from .scale import beat_s
 from .snapshot import Snapshot
 from .state import values_of
 from .tally import NAMES, SPAN, Parts, parts_in

@@ -50,7 +50,7 @@ def unroll(model: Model, ticks: Iterable[Tick]) -> Iterator[Tick | Settled | Inc
                     break
                 yield queue.popleft()[0]._replace(wait_us=wait_us or 0, culprit=culprit)
 
-    model.on_span = hold
+    model.on_span, model.in_full = hold, True
     for tick in ticks:
         model.incidents.clear()
         settlement = model.apply(tick)

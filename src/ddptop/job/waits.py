@@ -9,6 +9,7 @@ from .process_groups import Groups
 from .state import RankState, State
 
 _SAMPLES_APART_US = LASTING_US + SEEN_US
+_NOBODY: list[int] = []
 _FEW = 64  # at any moment of a large job many ranks are about to arrive, so more are named only in a lasting wait
 
 
@@ -107,10 +108,11 @@ def chain_ends(waits_for: Callable[[int], list[int]], start: Iterable[int]) -> l
 
 def chain_ends_by_rank(state: State) -> dict[int, list[int]]:
     """The ranks that each one waits for in the end, or directly where the waits go round in a circle."""
-    found: dict[int, list[int]] = {}
+    found: dict[int, list[int]] = dict.fromkeys(state.ranks, _NOBODY)
     known: dict[object, list[int]] = {}
     for number, rank in state.ranks.items():
-        own = rank.waits_for
+        if not (own := rank.waits_for):
+            continue
         key = rank.waiting[:2] if rank.waiting and len(own) >= _FEW else tuple(own)
         if key not in known:
             known[key] = chain_ends(lambda each: state.ranks[each].waits_for, own) or own

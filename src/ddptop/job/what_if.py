@@ -21,7 +21,9 @@ _NO_GAIN = 0.25  # of the time that was taken out
 
 def blocking(graph: Graph) -> Mask:
     """The rows of operations that all members launch and wait for at once, and so leave together."""
-    plain = graph.tied & graph.launches & ~graph.message & ~r.is_one_of(graph.rows[:, r.OP], _ONE_WAY)
+    plain = (
+        graph.tied & graph.launches & ~(graph.message | graph.exchange) & ~r.is_one_of(graph.rows[:, r.OP], _ONE_WAY)
+    )
     return ~graph.in_any_member(~plain | r.flagged(graph.rows, r.JOINED))
 
 

@@ -40,7 +40,11 @@ class Memory(Protocol):
     @property
     def problem(self) -> str: ...
 
-    def take(self, tick: Tick) -> None: ...
+    def take(self, tick: Tick) -> bytes:
+        """Gives the packed digest, if one is due."""
+
+    def show(self) -> None:
+        """Someone looks at this node's ranks, so its digests are to hold nothing back for a while."""
 
     def welcome(self, hello: Hello) -> Welcome: ...
 
@@ -105,14 +109,16 @@ class Collector:
         notices = {"disk": self._memory.problem, "cupti": self._windows.notice}
         tick = self._node.tick(detailed, notices, end)
         tick.profiles = self._windows.take() if end is None else self._windows.finish(10)
-        self._memory.take(tick)
+        digest = self._memory.take(tick)
         for suspect, urgent in self._memory.suspects.items():
             self._node.stacks.focus(Target(*suspect), urgent)
         if self._memory.stacks_wanted:
             self._node.stacks.want_all(self._node.roster.ranks)
         lines = self._tail.read()
         append_output(self._output, lines)
-        self._server.broadcast(Update(tick, lines))
+        self._server.broadcast(Update(tick, output=lines), of_digests=False)
+        if digest or len(lines) > 1:
+            self._server.broadcast(Update(None, digest, tick.node, lines), of_digests=True)
         self._windows.answer_finished()
         if injected:
             self._injection.confirm()
@@ -150,7 +156,8 @@ class Collector:
             self._node.stacks.want_all(self._node.roster.ranks)
         elif request.op == "dumps" and self._job.recording:
             in_thread(partial(self._write_dumps, os.path.join(self._job.recording, _DUMPS)))
-        elif request.op == "focus":
+        elif request.op in ("focus", "show"):
+            self._memory.show()
             for target in request.targets[:16]:
                 self._node.stacks.focus(Target(*target), urgent=True)
         elif request.op == "profile":

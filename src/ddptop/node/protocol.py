@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from ..recording.codec import Damaged, pack
 from ..wire.samples import Tick
 
-VERSION = 2
+VERSION = 3
 _GREETING = struct.Struct("<8sH")
 _MAGIC = b"ddptop\r\n"
 _LENGTH = struct.Struct("<I")
@@ -27,23 +27,24 @@ class WrongVersion(Damaged):
 @dataclass
 class Hello:
     detailed: bool = False  # a person is watching, so sample every worker on every tick
-    past_s: int = 0  # a node's totals cannot be merged with others', so ask for this many seconds of its ticks
+    past_s: int = 0  # a node's totals cannot be merged with others', so ask for digests, from so long ago
 
 
 @dataclass
 class Welcome:
-    state: bytes  # the model before `ticks`
+    state: bytes  # the model before `digests`
     incidents: bytes
-    ticks: list[bytes] = field(default_factory=list)  # each packed
+    digests: list[bytes] = field(default_factory=list)  # each packed
     output: list[str] = field(default_factory=list)
     node: str = ""
     now_us: int = 0  # by the node's clock
     recording: bytes = b""  # its folder
+    version: int = 0  # of the state and the digests
 
 
 @dataclass
 class Request:
-    op: str  # "stacks", "focus", "profile", "inject", "end", or "recap" for another `Welcome`
+    op: str  # "stacks", "focus", "show", "profile", "inject", "end", or "recap" for another `Welcome`
     ranks: list[int] = field(default_factory=list)
     steps: int = 0
     targets: list[tuple[int, int, int]] = field(default_factory=list)  # rank, loader and worker
@@ -54,6 +55,8 @@ class Request:
 @dataclass
 class Update:
     tick: Tick | None = None
+    digest: bytes = b""  # packed, in place of ticks
+    node: str = ""  # whose output it is
     output: list[str] = field(default_factory=list)  # whole lines, then the unfinished one
     answer: str | None = None  # to a request
     failed: bool = False

@@ -57,12 +57,11 @@ class Server:
         while any(viewer.unsent for viewer in self.viewers) and time.monotonic() < deadline:
             self.serve(0.05)
 
-    def broadcast(self, update: Update) -> None:
-        if self.viewers:
-            self.broadcast_frame(protocol.frame(update))
-
-    def broadcast_frame(self, frame: bytes) -> None:
-        for viewer in [viewer for viewer in self.viewers if viewer.hello is not None]:
+    def broadcast(self, update: Update, of_digests: bool) -> None:
+        """To the viewers that join several nodes, or else to the others."""
+        viewers = [viewer for viewer in self.viewers if viewer.hello and bool(viewer.hello.past_s) == of_digests]
+        frame = protocol.frame(update) if viewers else b""
+        for viewer in viewers:
             viewer.unsent += frame
             self._flush(viewer)
 

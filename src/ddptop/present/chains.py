@@ -2,6 +2,7 @@
 
 from ..findings import slowdown, words
 from ..findings.diagnose import Diagnosis
+from ..job.once import once
 from ..job.snapshot import Rank, Snapshot
 from ..wire.pace import SEEN_US
 from .periods import latest_period
@@ -9,6 +10,7 @@ from .periods import latest_period
 _SHARED = ("duplicate-data", "comm-bound")  # their ranks keep nobody waiting
 
 
+@once
 def chains(diagnosis: Diagnosis) -> list[str]:
     """Those of the stall in progress, or else those that lead to a finding's ranks. The most ranks first."""
     snapshot = diagnosis.snapshot

@@ -1,13 +1,14 @@
 """The Groups view: who waits for whom, the time in each process group, and the ranks by stage and replica."""
 
 import math
-from itertools import groupby
+from itertools import groupby, repeat
 
 from rich.text import Text
 
 from ..findings import words
 from ..findings.diagnose import Diagnosis
 from ..job.mesh import GroupUse
+from ..job.once import once
 from ..job.snapshot import Snapshot
 from . import glyphs, units
 from .chains import chains
@@ -30,17 +31,19 @@ def groups_view(diagnosis: Diagnosis, width: int) -> list[Text]:
             f"{abs(error):.1%} of the real run time."
         )
         blocks.append(wrapped(said, width, style="dim"))
-    return [line for block in blocks if block for line in (*block, Text())]
+    return [line.copy() for block in blocks if block for line in (*block, Text())]
 
 
 def chain_lines(diagnosis: Diagnosis, width: int, most: int) -> list[Text]:
     return [glyphs.fit(Text.assemble((" Waits  ", "bold"), chain), width) for chain in chains(diagnosis)[:most]]
 
 
+@once
 def has_mesh(snapshot: Snapshot) -> bool:
     return len(snapshot.stages) > 1 or any(use.role in ("tensor", "expert") for use in _used(snapshot))
 
 
+@once
 def group_table(snapshot: Snapshot, each: bool) -> list[Text]:
     """A row for the groups of each role, and if wanted, for each group. Shares are of their ranks' time."""
     by_label: dict[str, list[GroupUse]] = {}
@@ -57,13 +60,14 @@ def group_table(snapshot: Snapshot, each: bool) -> list[Text]:
     return lines
 
 
+@once
 def _used(snapshot: Snapshot) -> list[GroupUse]:
     return [use for use in snapshot.uses.values() if use.calls]
 
 
 def _row(snapshot: Snapshot, label: str, uses: list[GroupUse]) -> Text:
-    members, parts = [use.group.members for use in uses], snapshot.whole.parts
-    total_us = sum(parts[number].total for number in set().union(*members) if number in parts)
+    members, totals_us = [snapshot.members[use.group.key] for use in uses], snapshot.whole.totals_us
+    total_us = sum(map(totals_us.get, set().union(*members), repeat(0)))
     who = words.numbers(members[0]) if len(uses) == 1 else f"{len(uses):,} groups of {len(members[0]):,}"
     calls = sum(use.calls for use in uses)
     per_step = f"{calls / len(uses) / snapshot.steps:,.1f}".removesuffix(".0") if snapshot.steps else units.UNKNOWN
@@ -73,15 +77,15 @@ def _row(snapshot: Snapshot, label: str, uses: list[GroupUse]) -> Text:
     return Text(f" {next(cells).plain:<14}{next(cells).plain:<22}{per_step:>10}{size:>9}{comm:>7}{peers:>7}")
 
 
+@once
 def heat_map(snapshot: Snapshot, width: int) -> list[Text]:
     """A row for each stage, with a gap between replicas. Where ranks outnumber columns, a cell shows its slowest."""
     if not has_mesh(snapshot):
         return []
     parts = latest_period(snapshot).parts
-    shares = {number: part.compute / part.total for number, part in parts.items() if part.total}
+    shares = {number: part.compute / total for number, part in parts.items() if (total := sum(part))}
     usual = sorted(shares.values())[(len(shares) - 1) // 2] if shares else 0
     inner = sorted((use for use in _used(snapshot) if use.role in ("tensor", "expert")), key=lambda use: -use.nearness)
-    replicas = {number: use.group.key for use in inner for number in use.group.members}
     stages = snapshot.stages or [list(snapshot.ranks)]
     room, most, digits = max(8, width - 11), max(map(len, stages)), len(str(max(snapshot.ranks)))
 
@@ -97,6 +101,7 @@ def heat_map(snapshot: Snapshot, width: int) -> list[Text]:
     for index, ranks in enumerate(stages):
         line = Text(f" stage {index:<3} " if snapshot.stages else " ranks     ")
         if most * 2 <= room:
+            replicas = {number: use.group.key for use in inner for number in use.group.members}
             for _, replica in groupby(ranks, key=lambda number: replicas.get(number, -1 - number)):
                 line.append_text(Text().join(cell([each], most * (digits + 4) <= room) for each in replica)).append(" ")
         else:

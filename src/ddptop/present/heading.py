@@ -5,6 +5,7 @@ from rich.text import Text
 from ..findings import slowdown, words
 from ..findings.diagnose import Diagnosis
 from ..findings.finding import Finding
+from ..job.once import once
 from ..job.periods import Period
 from ..job.snapshot import STALE_US, Snapshot
 from . import glyphs, units, whole_run
@@ -16,7 +17,9 @@ _STAYS_SAID = 3
 _STILL_US = 1_500_000
 
 
-def status_line(diagnosis: Diagnosis, mode: Text, width: int) -> Text:
+@once
+def _facts(diagnosis: Diagnosis) -> list[tuple[float, str]]:
+    """Those with the highest number give way first."""
     snapshot = diagnosis.snapshot
     period = shown_period(diagnosis)
     facts: list[tuple[float, str]] = [(3, units.extent(snapshot))] if snapshot.ranks else []
@@ -35,6 +38,11 @@ def status_line(diagnosis: Diagnosis, mode: Text, width: int) -> Text:
         facts = [*(fact for fact in facts if fact[0] != 4), (-1, "estimated from outside")]
     if snapshot.attempt:
         facts.append((2, f"attempt {snapshot.attempt}"))
+    return facts
+
+
+def status_line(diagnosis: Diagnosis, mode: Text, width: int) -> Text:
+    snapshot, facts = diagnosis.snapshot, list(_facts(diagnosis))
     line = Text.assemble(
         (" ddptop ", "bold reverse"),
         " ",
@@ -127,6 +135,7 @@ def without_findings(diagnosis: Diagnosis) -> tuple[str, str, str]:
     return "No verdict" if snapshot.ended else "No verdict yet", "bold", text
 
 
+@once
 def _is_idle(snapshot: Snapshot) -> bool:
     return not snapshot.ended and bool(snapshot.ranks) and all(rank.idles for rank in snapshot.ranks.values())
 

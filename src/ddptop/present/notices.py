@@ -5,11 +5,13 @@ from collections.abc import Sequence
 from ..findings import gpu_faults, words
 from ..findings.hangs import rendezvous
 from ..job import arithmetic
+from ..job.once import once
 from ..job.snapshot import STALE_US, Snapshot
 from ..wire import roles
 from . import memory_view
 
 
+@once
 def blind_spots(snapshot: Snapshot) -> list[str]:
     """What could hide a fault, so that having no finding is no verdict."""
     spots = [waiting.sentence] if (waiting := rendezvous.unfilled(snapshot)) and not waiting.hung else []
@@ -61,8 +63,12 @@ def pauses(snapshot: Snapshot) -> list[str]:
 
 def notices_of(snapshot: Snapshot, others: Sequence[str] = ()) -> list[str]:
     """The most pressing first."""
-    notices = list(others)
-    notices += [
+    return list(dict.fromkeys([*others, *_of_the_job(snapshot)]))
+
+
+@once
+def _of_the_job(snapshot: Snapshot) -> list[str]:
+    notices = [
         f"ddptop failed in {what}, so findings may be missing ({error}). DDPTOP_LOG=FILE gives the details."
         for what, error in snapshot.failures.items()
     ]
@@ -99,4 +105,4 @@ def notices_of(snapshot: Snapshot, others: Sequence[str] = ()) -> list[str]:
     }
     if unknown:
         notices.append("NVML gives no " + ", ".join(f"{field} ({why})" for field, why in unknown.items()) + ".")
-    return list(dict.fromkeys(notices))
+    return notices

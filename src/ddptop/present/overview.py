@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from rich.text import Text
 
 from ..findings.diagnose import Diagnosis
+from ..job.once import once
 from ..job.snapshot import Rank
 from . import host_view, periods, time_chart
 from .heading import verdict
@@ -29,11 +30,16 @@ def table_room(height: int) -> int:
 
 def first_choice(diagnosis: Diagnosis, rows: Sequence[Row]) -> int:
     """The row to look at when the user has chosen none: that of the rank to blame."""
+    wanted = _wanted(diagnosis)
+    return next((index for index, row in enumerate(rows) if wanted and wanted[0] in row), 0)
+
+
+@once
+def _wanted(diagnosis: Diagnosis) -> list[int]:
     ranks = diagnosis.snapshot.ranks.values()
     stalled = [rank.number for rank in ranks if rank.where and not rank.waiting]
     blamed = culprits(diagnosis) or [number for finding in diagnosis.findings[:1] for number in finding.ranks]
-    wanted = [*(number for number in stalled if number in blamed), *blamed, *stalled][:1]
-    return next((index for index, row in enumerate(rows) if wanted and wanted[0] in row), 0)
+    return (sorted({*stalled} & {*blamed}) or blamed or stalled)[:1]
 
 
 def overview(
@@ -107,9 +113,11 @@ def _laid_out(panels: list[Panel], frame: Frame, width: int, room: int, chart_ro
     for shelf in shelves:
         widths = [width // len(shelf), width - width // 2][: len(shelf)]
         placed = list(zip(shelf, widths, strict=True))
+        spare = room - frame.rows - (max(chart_rows, time_chart.LEAST_ROWS) + frame.rows) * has_chart
+        if spare < 1 and (len(kept) > 1 or not any(panel.urgent_rows for panel in shelf)):
+            continue
         wanted = max(len(panel.lines(frame.inside(own), panel.most_rows)[: panel.most_rows]) for panel, own in placed)
         least = min(wanted, max(panel.least_rows for panel in shelf))
-        spare = room - frame.rows - (max(chart_rows, time_chart.LEAST_ROWS) + frame.rows) * has_chart
         squeezed = room - frame.rows - (time_chart.LEAST_ROWS + frame.rows) * (has_chart and bool(kept))
         urgent = min(wanted, squeezed, max(panel.urgent_rows for panel in shelf)) if len(kept) < 2 else 0
         if not wanted or max(spare, urgent) < least:

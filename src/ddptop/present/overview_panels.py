@@ -8,6 +8,7 @@ from rich.text import Text
 from ..findings import words
 from ..findings.diagnose import Diagnosis
 from ..job import incidents
+from ..job.once import once
 from ..job.snapshot import Rank
 from ..stacks import source_context
 from . import evidence, host_view, memory_view, units, whole_run
@@ -96,7 +97,8 @@ def _mesh(diagnosis: Diagnosis) -> Panel | None:
     snapshot = diagnosis.snapshot
 
     def lines(width: int, rows: int) -> list[Text]:
-        return [*chain_lines(diagnosis, width, 3), *group_table(snapshot, each=False), *heat_map(snapshot, width)]
+        drawn = [*chain_lines(diagnosis, width, 3), *group_table(snapshot, each=False)]
+        return [line.copy() for line in drawn + (heat_map(snapshot, width) if rows > len(drawn) else [])]
 
     return Panel("Process groups, whole run", lines, 1, 12, 1) if has_mesh(snapshot) else None
 
@@ -104,8 +106,7 @@ def _mesh(diagnosis: Diagnosis) -> Panel | None:
 def _also(diagnosis: Diagnosis, notices: Sequence[str]) -> tuple[Panel | None, bool]:
     """And whether it says more than that the host has no GPU."""
     snapshot = diagnosis.snapshot
-    victims = [row.text for one in diagnosis.findings[:1] for row in evidence.rows(one) if row.key == "victims"]
-    items = [(Text(" Victims  ", "bold"), text, "") for text in victims]
+    items = [(Text(" Victims  ", "bold"), text, "") for text in _victims(diagnosis)]
     items += [(badge(finding), finding.summary, "") for finding in diagnosis.findings[1:]]
     said = notices_of(snapshot, notices)
     items += [(Text(" Note  ", "dim"), text, "dim") for text in said if not text.startswith("No GPU readings: no")]
@@ -123,6 +124,11 @@ def _also(diagnosis: Diagnosis, notices: Sequence[str]) -> tuple[Panel | None, b
         return [clickable(line, "open", "findings") for line in drawn]
 
     return Panel("Other findings, stalls and notes", lines, 1, 8, int(is_news)) if items else None, is_news
+
+
+@once
+def _victims(diagnosis: Diagnosis) -> list[str]:
+    return [row.text for one in diagnosis.findings[:1] for row in evidence.rows(one) if row.key == "victims"]
 
 
 def _host(diagnosis: Diagnosis, rank: Rank) -> Panel | None:
@@ -148,14 +154,21 @@ def wall_time_figures(diagnosis: Diagnosis) -> list[host_view.Figure]:
 
 
 def _whole_run(diagnosis: Diagnosis, with_wall_time: bool) -> Panel | None:
-    every = dict(whole_run.sentences(diagnosis))
-    said = [(label, every[label]) for label in ("Each step", *["Wall time"] * with_wall_time) if label in every]
+    snapshot = diagnosis.snapshot
 
     def lines(width: int, rows: int) -> list[Text]:
+        wall_time = whole_run.wall_time_sentence(diagnosis)
+        split = whole_run.parts_of_a_step(diagnosis.snapshot) if wall_time else ""
+        said = [("Each step", f"{split}.")] * bool(split) + [("Wall time", wall_time)] * bool(
+            wall_time and with_wall_time
+        )
         drawn = [line for label, text in said for line in wrapped(text, width, Text(f" {label:<11}", "dim"))]
         return [*drawn, *(Text(f" {line}") for line in whole_run.attempt_lines(diagnosis))]
 
-    return Panel("Whole run", lines, 2) if said or diagnosis.snapshot.job.attempts else None
+    has_wall_time = (
+        with_wall_time and snapshot.job.can.see_inside and not snapshot.ranks[min(snapshot.ranks)].life.began_us < 0
+    )
+    return Panel("Whole run", lines, 2) if has_wall_time or snapshot.job.attempts or lines(80, 2) else None
 
 
 def _stack(diagnosis: Diagnosis, rank: Rank) -> Panel | None:

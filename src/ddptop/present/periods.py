@@ -2,11 +2,13 @@
 
 from dataclasses import replace
 
+import numpy as np
+
 from ..findings import words
 from ..findings.diagnose import Diagnosis
+from ..job.once import once
 from ..job.periods import Period
 from ..job.snapshot import Snapshot
-from ..job.tally import Parts
 
 
 def latest_period(snapshot: Snapshot) -> Period:
@@ -18,25 +20,25 @@ def shown_period(diagnosis: Diagnosis) -> Period:
     return whole_period(diagnosis) if diagnosis.hang else latest_period(diagnosis.snapshot)
 
 
+@once
 def whole_period(diagnosis: Diagnosis) -> Period:
     """Without a hang, which is no communication and no slow step. Each rank has it in the part of its last second."""
     snapshot = diagnosis.snapshot
     if diagnosis.hang is None:
         return snapshot.whole
-    parts = dict(snapshot.whole.parts)
-    for position in diagnosis.hang.positions:
-        if position.rank in parts and (part := snapshot.ranks[position.rank].latest_part) is not None:
-            own, left_us = list(parts[position.rank]), position.for_us + _after_us(diagnosis, position.rank)
-            for at in (part, *sorted(range(len(own)), key=lambda at: -own[at])):
-                own[at], left_us = max(0, own[at] - left_us), max(0, left_us - own[at])
-            parts[position.rank] = Parts(*own)
-    return replace(snapshot.whole, parts=parts)
-
-
-def _after_us(diagnosis: Diagnosis, number: int) -> int:
-    """For how long a rank lived on, once the hung job was being ended."""
-    life, hang = diagnosis.snapshot.ranks[number].life, diagnosis.hang
-    return max(0, life.alive_us - hang.at_us) if hang else 0
+    whole, hang = snapshot.whole, diagnosis.hang
+    later_us = snapshot.in_progress_us - hang.at_us  # a rank may have lived on while it was being ended
+    stays = [
+        (rank.number, part, position.for_us + min(later_us, max(0, rank.life.alive_us - hang.at_us)))
+        for position in hang.positions
+        if (rank := snapshot.ranks.get(position.rank)) and (part := rank.latest_part) is not None
+    ]
+    numbers, first, left_us = np.array(stays, np.int64).reshape(-1, 3).T
+    parts_us, rows = whole.parts_us.copy(), np.searchsorted(whole.numbers, numbers)
+    for at in (first, *np.argsort(-parts_us[rows], axis=1, kind="stable").T):
+        taken_us = np.clip(left_us, 0, parts_us[rows, at])
+        parts_us[rows, at], left_us = parts_us[rows, at] - taken_us, left_us - taken_us
+    return replace(whole, parts_us=parts_us)
 
 
 def window(diagnosis: Diagnosis) -> str:

@@ -2,10 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Callable
-from operator import truediv
+from functools import lru_cache
+
+import numpy as np
 
 from ..findings import words
 from ..findings.diagnose import Diagnosis
+from ..job.once import once
 from ..job.periods import Period
 from ..job.snapshot import STALE_US, Rank, Snapshot
 from ..wire import codes
@@ -28,6 +31,7 @@ SORTS: dict[str, Callable[[Period, int], float]] = {
 }
 
 
+@once
 def culprits(diagnosis: Diagnosis) -> list[int]:
     """The ranks that findings single out, the worst finding's first."""
     world = len(diagnosis.snapshot.ranks)
@@ -51,12 +55,17 @@ def doing(snapshot: Snapshot, rank: Rank) -> tuple[str, int | None]:
     if rank.idles:
         return "idle", now.for_us
     if rank.blames:
-        return f"waits for {words.ranks(rank.blames)}", now.for_us
+        return _waits_for(*rank.blames), now.for_us
     if rank.waiting:
         return f"in {rank.waiting.op}", now.for_us
     if now.phase in codes.DATA_PHASES:
         return f"waits for worker {rank.owing.id}" if rank.owing else "loads data", now.for_us
     return codes.PHASE_NAMES[now.phase] if now.open_us else "starting", now.for_us
+
+
+@lru_cache(maxsize=64)
+def _waits_for(*ranks: int) -> str:
+    return f"waits for {words.ranks(ranks)}"
 
 
 def matches(snapshot: Snapshot, rank: Rank, wanted: str) -> bool:
@@ -76,15 +85,11 @@ def rows(diagnosis: Diagnosis, room: int, sort: str = "rank", inverted: bool = F
     return [[number] for number in sorted(numbers, key=lambda each: SORTS[sort](period, each), reverse=inverted)]
 
 
-def _unlike(period: Period) -> dict[int, tuple[int, ...]]:
-    """By how many fifths of its time each of a rank's parts differs from the median rank's."""
-    fifths_us = [(sum(parts) or 1) / 5 for parts in period.parts.values()]
-    columns = []
-    for part_us in zip(*period.parts.values(), strict=True):
-        shares = list(map(truediv, part_us, fifths_us))
-        typical = sorted(shares)[len(shares) // 2]
-        columns.append([0 if -0.5 <= share - typical <= 0.5 else round(share - typical) for share in shares])
-    return dict(zip(period.parts, zip(*columns, strict=True), strict=True))
+def _unlike(period: Period) -> dict[int, int]:
+    """A number for how many fifths of its time each of a rank's parts differs by from the median rank's."""
+    fifths = 5 * period.parts_us / np.maximum(period.parts_us.sum(axis=1, keepdims=True), 1)
+    steps = np.rint(fifths - np.sort(fifths, axis=0)[len(fifths) // 2]).astype(np.int64)
+    return dict(zip(period.numbers, (steps @ 11 ** np.arange(steps.shape[1])).tolist(), strict=True))
 
 
 def _stalled_in(snapshot: Snapshot, rank: Rank) -> str:

@@ -7,14 +7,17 @@ from rich.text import Text
 from ..findings import words
 from ..findings.diagnose import Diagnosis
 from ..job import arithmetic
-from ..job.snapshot import STALE_US, Rank
+from ..job.once import once
+from ..job.scale import routine_s
+from ..job.snapshot import STALE_US, Rank, Snapshot
 from ..job.totals import GpuState
 from . import glyphs, units
 from .figures import slowdown_reasons
 from .periods import shown_period
 from .rank_rows import Row, culprits, doing
 
-_NOW_WIDTH = 24
+_NOW_WIDTH, _LABEL_WIDTH = 24, 14
+_LISTED = 512  # ranks of a row
 
 
 class RankTable:
@@ -22,18 +25,19 @@ class RankTable:
 
     def __init__(self, diagnosis: Diagnosis, rows: Sequence[Row], width: int) -> None:
         self._snapshot = snapshot = diagnosis.snapshot
+        self._fresh_us = STALE_US + 1_000_000 * (routine_s(len(snapshot.ranks)) - 1)
         self._period = shown_period(diagnosis)
         self._culprits = set(culprits(diagnosis))
-        ranks = snapshot.ranks.values()
-        self._gpus = any(rank.gpus for rank in ranks)
-        has_workers = any(loader.state.workers for rank in ranks for loader in rank.loaders)
+        self._gpus, has_workers, has_work = _known(snapshot)
         self._queues = has_workers and (width >= 96 or not self._gpus)
         self._hosts = len(snapshot.nodes) > 1 and width >= 110
         self._memory = self._gpus and width >= 90
         self._shares = width >= (140 if self._gpus else 110)
-        self._has_mfu = not diagnosis.hang and any(rank.work and rank.gpus for rank in ranks)
+        self._has_mfu = not diagnosis.hang and has_work
         self._heat = self._gpus and width >= 156
-        self._label_width = min(14, max([4, *(len(_label(row)) for row in rows if len(row) > 1 or row[0] > 9999)]))
+        self._label_width = min(
+            _LABEL_WIDTH, max([4, *(len(_label(row)) for row in rows if len(row) > 1 or row[0] > 9999)])
+        )
         self._now_width = _NOW_WIDTH if width < 110 and self._gpus else _NOW_WIDTH + 2 if width < 130 else 42
         self._bar_width = 0
         self._bar_width = max(8, min(80, width - self.header().cell_len - self._now_width + len("NOW")))
@@ -82,7 +86,7 @@ class RankTable:
     def _gpu_cells(self, rank: Rank, gpu: GpuState | None) -> str:
         if not self._gpus:
             return ""
-        reading = gpu.reading if gpu and self._snapshot.at_us - gpu.at_us <= STALE_US else None
+        reading = gpu.reading if gpu and self._snapshot.at_us - gpu.at_us <= self._fresh_us else None
         values = reading._asdict() if reading else {}
         power = units.number(values.get("power_w"))
         if gpu and values.get("power_w") is not None:
@@ -103,6 +107,14 @@ class RankTable:
         cell = glyphs.fit(Text(text, style), self._now_width - 6)
         gap = "  " if cell.cell_len < self._now_width - 6 else " "
         return cell.append(gap + units.age(for_us)) if long else cell
+
+
+@once
+def _known(snapshot: Snapshot) -> tuple[bool, bool, bool]:
+    """Whether any rank has GPUs, workers, and FLOPs on a GPU."""
+    ranks = snapshot.ranks.values()
+    has_workers = any(loader.state.workers for rank in ranks for loader in rank.loaders)
+    return any(rank.gpus for rank in ranks), has_workers, any(rank.work and rank.gpus for rank in ranks)
 
 
 def gpu_lines(rank: Rank) -> list[Text]:
@@ -129,6 +141,10 @@ def gpu_lines(rank: Rank) -> list[Text]:
 
 
 def _label(row: Row) -> str:
+    if len(row) > _LISTED and row[-1] - row[0] >= len(row):
+        return f"{len(row):,} ranks".rjust(_LABEL_WIDTH)  # their numbers would not fit
+    if len(row) > _LISTED:
+        return f"{row[0]}-{row[-1]}"
     return words.numbers(row).replace(" ", "")
 
 

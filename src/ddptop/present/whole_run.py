@@ -11,6 +11,7 @@ from ..findings.diagnose import Diagnosis
 from ..findings.wall_time import start_up_parts
 from ..job import step_parts
 from ..job.arithmetic import arithmetic
+from ..job.once import once
 from ..job.periods import Period
 from ..job.snapshot import Snapshot
 from ..job.throughput import readers, throughput
@@ -86,6 +87,7 @@ def _gpus(snapshot: Snapshot) -> int:
     return round(len(own) * (snapshot.world_size or 1) / max(1, len(snapshot.ranks)))
 
 
+@once
 def rates(snapshot: Snapshot, period: Period) -> list[str]:
     samples, tokens, left_s = throughput(snapshot, period)
     named = [(tokens, "tokens"), (samples, "samples")]
@@ -107,6 +109,7 @@ def idle_us(snapshot: Snapshot) -> int:
     return snapshot.whole.idle_us + sum(rank.idle_us for rank in snapshot.ranks.values()) // max(1, len(snapshot.ranks))
 
 
+@once
 def parts_of_a_step(snapshot: Snapshot) -> str:
     """`generation 40% at grpo.py:9, reward 50% at ...`, or nothing."""
     return ", ".join(f"{part.name} {part.share:.0%}{words.at(part.where)}" for part in step_parts.parts(snapshot))
@@ -114,7 +117,7 @@ def parts_of_a_step(snapshot: Snapshot) -> str:
 
 def attempt_lines(diagnosis: Diagnosis) -> list[str]:
     """A table, if there were several."""
-    if len(rows := all_rows(diagnosis)) < 2:
+    if not diagnosis.snapshot.job.attempts or len(rows := all_rows(diagnosis)) < 2:
         return []
     lines = [f"{'ATTEMPT':>7}{'TIME':>10}{'STEPS':>10}{'DONE AGAIN':>12}  ENDED"]
     for row in rows[-_ATTEMPTS_SHOWN:]:
@@ -123,6 +126,7 @@ def attempt_lines(diagnosis: Diagnosis) -> list[str]:
     return lines
 
 
+@once
 def speeds(snapshot: Snapshot, period: Period) -> list[str]:
     """A CPU's is not worth the room, unless the user has asked with a peak."""
     tflops, mfu = arithmetic(snapshot, period)
@@ -133,22 +137,23 @@ def speeds(snapshot: Snapshot, period: Period) -> list[str]:
     return [f"{speed} TFLOP/s{each}", *([] if mfu is None else [f"MFU {units.fine_share(mfu, 1)}"])]
 
 
-def sentences(diagnosis: Diagnosis) -> list[tuple[str, str]]:
-    """Each with its label."""
+@once
+def wall_time_sentence(diagnosis: Diagnosis) -> str:
     snapshot, time = diagnosis.snapshot, diagnosis.wall_time
     if time is None or not time.total_us or not snapshot.ranks:
-        return []
+        return ""
     gpu_hours = f", or {units.significant(time.total_us * gpus / 3.6e9)} GPU-hours" if (gpus := _gpus(snapshot)) else ""
-    work = (
-        "training" if any(rank.trains or rank.facts.has_optimizer for rank in snapshot.ranks.values()) else "inference"
-    )
-    goodput = units.share(time.useful_us, time.total_us)
-    said = [
-        (
-            "Wall time",
-            f"{words.duration(time.total_us)}{gpu_hours}, goodput {goodput}: {_parts(time, idle_us(snapshot), work)}.",
-        )
-    ]
+    trains = any(rank.trains or rank.facts.has_optimizer for rank in snapshot.ranks.values())
+    parts = _parts(time, idle_us(snapshot), "training" if trains else "inference")
+    return f"{words.duration(time.total_us)}{gpu_hours}, goodput {units.share(time.useful_us, time.total_us)}: {parts}."
+
+
+def sentences(diagnosis: Diagnosis) -> list[tuple[str, str]]:
+    """Each with its label."""
+    snapshot = diagnosis.snapshot
+    if not wall_time_sentence(diagnosis):
+        return []
+    said = [("Wall time", wall_time_sentence(diagnosis))]
     if start_up := start_up_parts(snapshot):
         said.append(("Start-up", f"{_listed(start_up.parts_us, sum(start_up.parts_us.values()))}."))
     if not diagnosis.hang and (own := [*speeds(snapshot, snapshot.whole), *rates(snapshot, snapshot.whole)]):

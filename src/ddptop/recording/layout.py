@@ -12,6 +12,7 @@ TRACES = "traces"
 TEMPORARY_SUFFIX = ".tmp"
 REPORT_NAME = "report.html"  # in the top folder
 ROW_NAME = "row.json"  # there too: what `ddptop runs` shows of it
+LEAD = "lead"  # a folder there: which launcher joins the nodes
 ALL_NODES = "(all nodes)"  # in place of a node's name: the writer of summaries of the whole job
 
 # Kinds of segment, which are also their suffixes.
@@ -21,10 +22,13 @@ TICKS = "ticks"
 STATES = "states"
 INCIDENTS = "incidents"
 THINNED = "thinned"
+DIGESTS = "digests"
 
 _ATTEMPT = re.compile(r"attempt-(0|[1-9][0-9]*)")
 _STEM = re.compile(r"[\w-]*-[0-9a-f]{8}", re.ASCII)
-_SEGMENT = re.compile(rf"([0-9]+)-([0-9]+)-([0-9a-f]{{8}})\.({CLAIM}|{LIVE}|{TICKS}|{STATES}|{INCIDENTS}|{THINNED})")
+_SEGMENT = re.compile(
+    rf"([0-9]+)-([0-9]+)-([0-9a-f]{{8}})\.({CLAIM}|{LIVE}|{TICKS}|{STATES}|{INCIDENTS}|{THINNED}|{DIGESTS})"
+)
 
 
 class Name(NamedTuple):
@@ -65,7 +69,11 @@ def attempt_numbers(folder: Path) -> list[int]:
 
 def node_folders(folder: Path, attempt: int) -> list[Path]:
     parent = node_folder(folder, attempt, "")
-    return [parent / stem for stem in sorted(listing(parent)) if _STEM.fullmatch(stem)]
+    return [parent / stem for stem in sorted(listing(parent)) if is_stem(stem)]
+
+
+def is_stem(text: str) -> bool:
+    return bool(_STEM.fullmatch(text))
 
 
 def parse_name(text: str) -> Name | None:

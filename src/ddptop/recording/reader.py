@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 
 from ..wire.errors import UserError
@@ -26,10 +27,13 @@ class Recording:
             )
         self.folder = folder
         self._tracks: dict[Path, Track] = {}
-        self._nodes: dict[Path, str] = {}
+        self._nodes: dict[int, dict[str, str | None]] = {}  # by attempt and stem; None for one that is left out
+        self._newer: UserError | None = None
         self._skews_us: dict[str, int] = {}
         self._notices: dict[str, str] = {}
         self._job_id = self._find_job_id()
+        if self._newer and self.attempts()[-1:] != layout.attempt_numbers(folder)[-1:]:
+            raise self._newer
 
     def refresh(self) -> None:
         """Folders are listed again when they are next asked about."""
@@ -56,34 +60,34 @@ class Recording:
 
     def bounds(self, attempt: int, node: str) -> tuple[int, int] | None:
         """The first and last at_us, thinned time included."""
-        return self._track_of(attempt, node).bounds()
+        return self.track(attempt, node).bounds()
 
     def skew_us(self, node: str) -> int:
         """How far the file system's clock was ahead of the node's as its run began. 0 if they agreed."""
         if node not in self._skews_us:
             attempts = reversed(layout.attempt_numbers(self.folder))
-            claims = (self._track_of(attempt, node).claim() for attempt in attempts)
+            claims = (self.track(attempt, node).claim() for attempt in attempts)
             self._skews_us[node] = next((claim.skew_us for claim in claims if claim), 0)
         return self._skews_us[node]
 
     def thinned_until_us(self, attempt: int, node: str) -> int | None:
         """The time of the last tick deleted. An earlier summary does not join up with the ticks left."""
-        return self._track_of(attempt, node).thinned_until_us()
+        return self.track(attempt, node).thinned_until_us()
 
     def is_abandoned(self, attempt: int, node: str, age_s: float) -> bool:
         return liveness.is_abandoned(layout.node_folder(self.folder, attempt, layout.file_stem(node)), age_s)
 
     def ticks(self, attempt: int, node: str, after_us: int) -> Iterator[Tick]:
-        return self._track_of(attempt, node).ticks(after_us)
+        return self.track(attempt, node).ticks(after_us)
 
     def summary(self, attempt: int, node: str, at_us: int) -> tuple[int, bytes] | None:
         """The latest intact state at or before `at_us`, with its time."""
-        return self._track_of(attempt, node).summary(at_us)
+        return self.track(attempt, node).summary(at_us)
 
     def incidents(self, attempt: int, node: str) -> list[tuple[int, bytes]]:
-        return self._track_of(attempt, node).incidents()
+        return self.track(attempt, node).incidents()
 
-    def _track_of(self, attempt: int, node: str) -> Track:
+    def track(self, attempt: int, node: str) -> Track:
         return self._track(layout.node_folder(self.folder, attempt, layout.file_stem(node)))
 
     def _track(self, place: Path) -> Track:
@@ -92,18 +96,27 @@ class Recording:
         return self._tracks[place]
 
     def _nodes_in(self, attempt: int) -> Iterator[str]:
-        for place in layout.node_folders(self.folder, attempt):
-            if place not in self._nodes:
-                track = self._track(place)
-                if not track.has_samples() or not (header := next(track.headers(), None)):
-                    continue
-                self._nodes[place] = header.node
-            if self._nodes[place] != layout.ALL_NODES:
-                yield self._nodes[place]
+        parent, known = layout.node_folder(self.folder, attempt, ""), self._nodes.setdefault(attempt, {})
+        for stem in layout.listing(parent):
+            if stem not in known and layout.is_stem(stem) and (track := self._track(parent / stem)).has_samples():
+                try:
+                    known.update((stem, header.node) for header in islice(track.headers(), 1))
+                except UserError as error:  # it costs only that node's rows, unless all are like it
+                    self._newer, known[stem] = error, None
+                    self._notices[stem] = (
+                        f"{parent.name}/{stem} is left out, as a newer ddptop wrote it. Upgrade to read it."
+                    )
+            if (node := known.get(stem)) and node != layout.ALL_NODES:
+                yield node
 
     def _find_job_id(self) -> str:
-        headers = (header for place in _places(self.folder) for header in self._track(place).headers())
-        return next((header.job for header in headers if header.job), "")
+        for place in _places(self.folder):
+            try:
+                if job := next((header.job for header in self._track(place).headers() if header.job), ""):
+                    return job
+            except UserError as error:
+                self._newer = error
+        return ""
 
 
 def _places(folder: Path) -> Iterator[Path]:

@@ -17,7 +17,7 @@ from .codec import MAX_UNPACKED_BYTES, Damaged, pack, unpack
 from .layout import TEMPORARY_SUFFIX
 
 MAGIC = b"\x89ddptop\n"
-MAJOR, MINOR = 2, 2
+MAJOR, MINOR = 2, 3
 _VERSION = struct.Struct("<8sHH")  # magic, major, minor
 _MARKER = b"\xd7\xd0ch"
 _HEAD = struct.Struct("<4scIqqI")  # marker, kind, payload's length, first_us, last_us, payload's checksum
@@ -32,6 +32,7 @@ HEADER = b"H"
 TICKS = b"T"
 STATE = b"S"
 INCIDENTS = b"I"
+DIGEST = b"D"
 
 
 @dataclass

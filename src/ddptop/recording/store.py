@@ -11,15 +11,21 @@ from ..wire.errors import UserError
 from . import layout, liveness, segment
 from .appender import Appender
 from .repack import repack
-from .thinning import thin
+from .thinning import drop_old_digests, thin
 
 # A segment is finished when it spans this long or reaches this size, whichever comes first.
 _LIMITS_US_BYTES = {
     layout.LIVE: (295_000_000, 8 << 20),  # just short of ten runs of 30 ticks
     layout.STATES: (3_600_000_000, 2 << 20),
+    layout.DIGESTS: (150_000_000, 4 << 20),
 }
 _SEGMENTS_PER_CAP = 16  # a small cap needs small segments, as thinning takes them whole
-_SEGMENT_FOR = {segment.TICKS: layout.LIVE, segment.STATE: layout.STATES, segment.INCIDENTS: layout.INCIDENTS}
+_SEGMENT_FOR = {
+    segment.TICKS: layout.LIVE,
+    segment.STATE: layout.STATES,
+    segment.INCIDENTS: layout.INCIDENTS,
+    segment.DIGEST: layout.DIGESTS,
+}
 
 
 class Entry(NamedTuple):
@@ -48,7 +54,7 @@ class Store:
         if kind not in self._open:
             place = layout.node_folder(self._folder, entry.attempt, layout.file_stem(self._node))
             header = segment.Header(self._node, entry.attempt, self._job_id, liveness.this_process())
-            self._open[kind] = Appender(place, kind, entry.chunk.first_us, header)
+            self._open[kind] = Appender(place, kind, entry.chunk.last_us, header)
         try:
             self._open[kind].append(entry.chunk)
         except OSError as error:
@@ -81,6 +87,8 @@ class Store:
         finished = self._open.pop(kind)
         if kind == layout.LIVE and finished.size:
             self._chores += repack(finished), thin(self._folder, self._node, self._max_bytes)
+        elif kind == layout.DIGESTS:
+            self._chores.append(drop_old_digests(self._folder, self._node))
         self._thin_at_next_state = True
 
 
@@ -94,4 +102,4 @@ def _is_finished(current: Appender, entry: Entry, max_bytes: int) -> bool:
     # Ticks wait a while for one that can be read without those before it.
     if current.name.kind == layout.LIVE and entry.job_id is None:
         span_us, size = 2 * span_us, max(2 * size, 1 << 20)
-    return current.size >= size or entry.chunk.first_us - current.name.first_us >= span_us
+    return current.size >= size or entry.chunk.last_us - current.name.first_us >= span_us

@@ -12,6 +12,7 @@ from . import layout, segment
 from .layout import Name
 
 _STATES_SHARE = 0.25  # of the cap; beyond it, states give way before ticks do
+_DIGEST_FILES = 4
 _SETTLED_S = 60  # a younger trace or temporary file may still be in use
 
 
@@ -21,10 +22,19 @@ def thin(folder: Path, node: str, max_bytes: int) -> Iterator[None]:
     # Traces that would have to go in the end must not take the run's whole history with them first.
     while sum(files.traces.values()) > max_bytes:
         files.drop_trace()
+    while files.total_bytes > max_bytes and files.drop_digests(2):
+        yield
     while files.total_bytes > max_bytes:
         crowded = files.states_bytes > max_bytes * _STATES_SHARE
         if not ((crowded and files.thin_states()) or files.drop_ticks() or files.thin_states() or files.drop_trace()):
             return
+        yield
+
+
+def drop_old_digests(folder: Path, node: str) -> Iterator[None]:
+    """Those that are left reach back beyond the latest summary of all nodes."""
+    files = _NodeFiles(folder, layout.file_stem(node))
+    while files.drop_digests(_DIGEST_FILES):
         yield
 
 
@@ -59,6 +69,12 @@ class _NodeFiles:
             oldest.unlink(missing_ok=True)
             del self.traces[oldest]
         return oldest is not None
+
+    def drop_digests(self, kept: int) -> bool:
+        files = [(place, name) for place in self._sizes for name in self._named(place, layout.DIGESTS)]
+        if len(files) > kept:
+            self._delete(*files[0])
+        return len(files) > kept
 
     def drop_ticks(self) -> bool:
         for place, sizes in self._sizes.items():

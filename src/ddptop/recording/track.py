@@ -10,6 +10,7 @@ from pathlib import Path
 
 import msgspec
 
+from ..wire.debug import ignoring
 from ..wire.samples import Tick
 from . import layout, segment
 from .codec import Damaged, decode, unpack
@@ -33,6 +34,7 @@ class Track:
         self._closed_incidents: dict[Name, list[tuple[int, bytes]]] = {}  # only the newest file can grow
         # Of the latest tick chunk read: its segment, start and last_us. Following need not scan to it again.
         self._bookmark: tuple[Name, int, int] | None = None
+        self._digest_mark: tuple[Path, int, int] | None = None  # the same, with its end
 
     def refresh(self) -> None:
         self._stale = True
@@ -78,6 +80,26 @@ class Track:
                             after_us = tick.at_us
                             yield tick
                 return
+
+    def digests(self, after_us: int) -> Iterator[segment.Chunk]:
+        """They are a cache, so damage needs no notice. While the file that was read last grows, there is no listing."""
+        mark = self._digest_mark if self._digest_mark and self._digest_mark[2] == after_us else None
+        if mark:
+            yield from self._digests_in(*mark)
+            if self._digest_mark != mark:
+                return
+        self.refresh()
+        names = self._named(layout.DIGESTS)
+        for name in names[max(0, _count_until(names, after_us) - 1) :]:
+            if (path := self._place / str(name)) != (mark and mark[0]):
+                yield from self._digests_in(path, 0, after_us)
+
+    def _digests_in(self, path: Path, start: int, after_us: int) -> Iterator[segment.Chunk]:
+        with ignoring(OSError):
+            for piece in segment.pieces(path, start):
+                if piece.chunk and piece.chunk.kind == segment.DIGEST and piece.chunk.last_us >= after_us:
+                    self._digest_mark = path, piece.end, piece.chunk.last_us
+                    yield from [piece.chunk] * (piece.chunk.last_us > after_us)
 
     def summary(self, at_us: int) -> tuple[int, bytes] | None:
         while True:

@@ -18,7 +18,8 @@ RETRY_S = 1.0
 _ENTRY_OVERHEAD_BYTES = 256
 _MAX_CHORES = 8  # more pile up only if ticks come faster than they can be repacked
 # When the queue is full the oldest of the first kind go first, as summaries keep the totals.
-_DROP_ORDER = (segment.TICKS, segment.STATE, segment.INCIDENTS)
+_DROP_ORDER = (segment.DIGEST, segment.TICKS, segment.STATE, segment.INCIDENTS)
+_AFTER_THEIR_TICK = (segment.DIGEST, segment.STATE)
 
 
 class Writer:
@@ -53,6 +54,11 @@ class Writer:
         chunk = segment.Chunk(segment.TICKS, self._stored_us, self._stored_us, compress(data))
         self._enqueue(Entry(tick.attempt, chunk, tick.job.id if tick.job else None))
 
+    def write_digest(self, after_us: int, packed: bytes) -> None:
+        """Of the ticks since that one. While their times are being mended, readers do without."""
+        if self._stored_us == self._given_us and len(packed) < MAX_UNPACKED_BYTES:
+            self._enqueue(Entry(self._attempt, segment.Chunk(segment.DIGEST, after_us, self._stored_us, packed)))
+
     def write_summary(self, attempt: int, at_us: int, state: bytes, incidents: bytes) -> None:
         at_us = self._stored_us if at_us == self._given_us else max(at_us, 0)
         for kind, payload in ((segment.INCIDENTS, incidents), (segment.STATE, state)):
@@ -67,7 +73,7 @@ class Writer:
     def problem(self) -> str | None:
         """What is wrong now or, once that has passed, what it cost."""
         with self._changed:
-            ticks, states, incidents = self._lost.values()
+            _, ticks, states, incidents = self._lost.values()
             trouble, cause = self._trouble(), self._loss_cause
         where = printable(str(self._folder))
         counts = {"samples": ticks, "summaries": states, "sets of incidents": incidents}
@@ -142,7 +148,7 @@ class Writer:
             waiting = [queue for queue in self._queues.values() if queue]
             if not waiting:
                 return None
-            entry = min(waiting, key=lambda q: (q[0].chunk.first_us, q[0].chunk.kind == segment.STATE)).popleft()
+            entry = min(waiting, key=lambda q: (q[0].chunk.last_us, q[0].chunk.kind in _AFTER_THEIR_TICK)).popleft()
             self._queued_bytes -= _weight(entry)
             return entry
 

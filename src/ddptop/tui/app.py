@@ -2,6 +2,7 @@
 
 import gc
 import queue
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -14,10 +15,12 @@ from textual.message import Message
 from textual.timer import Timer
 from textual.widgets import ContentSwitcher, Input
 
+from ..feed.garbage import spare_garbage_collection
 from ..feed.timeline import Timeline, View
 from ..findings import top_rows
 from ..findings.finding import Finding
 from ..job.inside.rank_trees import peers_of
+from ..job.scale import routine_s
 from ..present import heading
 from ..present.rank_rows import SORTS
 from ..present.wrapping import wrapped
@@ -29,6 +32,7 @@ from .panes import VIEWS, Choices, Findings, Inside, Overview, Pane, Stacks
 
 _MESSAGE_S = 6
 _DRAWING_S = 0.04
+_SWITCH_S = 0.001  # a key passes through three threads, and each waits this long while the timeline's is at work
 _QUESTIONS = {
     "filter": "Filter: ranks (3, 0-7), a host, or any text",
     "go": "Go to: a step (1200), or a time (03:15:20, 90s)",
@@ -75,6 +79,7 @@ class Viewer(App[None]):
 
     def on_mount(self) -> None:
         gc.freeze()  # or each full collection walks all that was imported, and holds a key up for 70 ms
+        sys.setswitchinterval(_SWITCH_S)
         self._follower = threading.Thread(target=self._follow, args=[self.query_one(Overview)], daemon=True)
         self._follower.start()
 
@@ -134,6 +139,7 @@ class Viewer(App[None]):
                 if changed:
                     messages, timeline.messages = timeline.messages, []
                     overview.prepare(view := timeline.view())
+                    spare_garbage_collection(view.diagnosis.snapshot)
                     self._drawing_until = time.monotonic() + _DRAWING_S
                     self.post_message(Shown(view, messages))
                     changed = False
@@ -174,6 +180,8 @@ class Viewer(App[None]):
                 mode = heading.state_label(view.diagnosis, view.mode, view.speed)
                 self.query_one("#status", Lines).show([heading.status_line(view.diagnosis, mode, width)])
             pane.draw(view)
+            is_held_back = view.mode == "live" and routine_s(len(view.diagnosis.snapshot.ranks)) > 1
+            self._timeline.shown = [self._choices.shown_rank, *pane.shown] if is_held_back else []
             if isinstance(pane, Inside) and view.mode == "live" and (rank := pane.rank(view)):
                 peers = peers_of(view.diagnosis.snapshot, rank)[: pane.beside_peers]
                 self._timeline.watched = [rank, *peers]

@@ -10,9 +10,11 @@ from textual.geometry import Size
 from textual.widget import Widget
 
 from ..feed.timeline import View
+from ..findings.diagnose import Diagnosis
 from ..findings.finding import Finding
+from ..job.scale import is_large
 from ..job.snapshot import Rank
-from ..present import overview, rank_rows
+from ..present import heading, overview, rank_rows
 from ..present.findings import findings_view
 from ..present.groups_view import groups_view
 from ..present.inside_view import inside_view
@@ -41,6 +43,7 @@ class Pane(Lines):
         super().__init__(name, ascii_only)
         self.choices = choices
         self.view: View | None = None
+        self.shown: list[int] = []  # the ranks whose readings it has drawn
         self._drawn_for = Size()
 
     @property
@@ -68,22 +71,25 @@ class Pane(Lines):
     def ranks(self, view: View) -> list[Rank]:
         """Those that pass the filter, the chosen one first."""
         snapshot, choices = view.diagnosis.snapshot, self.choices
-        passing = [
-            rank
-            for rank in snapshot.ranks.values()
-            if not choices.wanted or rank_rows.matches(snapshot, rank, choices.wanted)
-        ]
-        return sorted(passing, key=lambda rank: rank.number != choices.shown_rank)
+        passing = list(snapshot.ranks.values())
+        if choices.wanted:
+            passing = [rank for rank in passing if rank_rows.matches(snapshot, rank, choices.wanted)]
+        at = bisect_left(passing, choices.shown_rank, key=lambda rank: rank.number)
+        if at < len(passing) and passing[at].number == choices.shown_rank:
+            passing.insert(0, passing.pop(at))
+        return passing
 
 
 class Overview(Pane):
     _options: tuple[int, str, bool, str] | None = None
-    _made: Sequence[tuple[View, object, list[rank_rows.Row]]] = ()  # the latest rows, and what they were made from
+    _made: Sequence[tuple[Diagnosis, object, list[rank_rows.Row]]] = ()  # the latest rows, and what they were made from
 
     def lines(self, view: View) -> list[Text]:
         rows, chosen = self._rows(view)
         if rows:
             self.choices.shown_rank = rows[chosen][0]
+        room = overview.table_room(self.room.height)
+        self.shown = [row[0] for row in rows[max(0, chosen - room) : chosen + room]]
         chart = view.chart(self.choices.is_zoomed)
         return overview.overview(view.diagnosis, rows, chosen, view.notices, chart, *self.room)
 
@@ -96,15 +102,26 @@ class Overview(Pane):
     def prepare(self, view: View) -> None:
         """Any thread may do this before the view is shown, so that no key waits for it."""
         if options := self._options:
-            self._made = [(view, options, rank_rows.rows(view.diagnosis, *options)), *self._made[:1]]
+            rows = rank_rows.rows(view.diagnosis, *options)
+            self._made = [(view.diagnosis, options, rows), *self._made[:1]]
+            if is_large(len(view.diagnosis.snapshot.ranks)):  # what this adds up over all ranks is then known
+                heading.status_line(view.diagnosis, Text(), 0)
+                overview.overview(
+                    view.diagnosis,
+                    rows,
+                    overview.first_choice(view.diagnosis, rows),
+                    [],
+                    view.chart(),
+                    *self._drawn_for,
+                )
 
     def _rows(self, view: View) -> tuple[list[rank_rows.Row], int]:
         choices = self.choices
         self._options = (overview.table_room(self.room.height), choices.sort, choices.inverted, choices.wanted)
-        rows = next((made[2] for made in self._made if made[0] is view and made[1] == self._options), None)
+        rows = next((made[2] for made in self._made if made[0] is view.diagnosis and made[1] == self._options), None)
         if rows is None:
             rows = rank_rows.rows(view.diagnosis, *self._options)
-            self._made = [(view, self._options, rows)]
+            self._made = [(view.diagnosis, self._options, rows)]
         chosen = next((index for index, row in enumerate(rows) if choices.rank in row), None)
         return rows, overview.first_choice(view.diagnosis, rows) if chosen is None else chosen
 
@@ -112,6 +129,7 @@ class Overview(Pane):
 class Loaders(Pane):
     def lines(self, view: View) -> list[Text]:
         ranks = self.ranks(view)
+        self.shown = [rank.number for rank in ranks[:_MAX_RANKS_LISTED]]
         lines = loaders_view(view.diagnosis.snapshot, ranks[:_MAX_RANKS_LISTED], self.room.width)
         if len(ranks) > _MAX_RANKS_LISTED:
             lines.append(Text(f" and {len(ranks) - _MAX_RANKS_LISTED:,} more ranks; / chooses among them", "dim"))

@@ -9,16 +9,17 @@ from dataclasses import replace
 from pathlib import Path
 
 from ...findings.diagnose import Diagnosis
+from ...job.digest import Digest
+from ...job.scale import is_bulk
 from ...job.snapshot import STALE_US
 from ...node.output import append_output
 from ...node.protocol import Hello, Request, Update, Welcome
 from ...recording.codec import Damaged
 from ...wire.debug import dropped
 from ...wire.errors import UserError
-from ...wire.samples import Tick
 from ...wire.text import printable
 from ..archive import Archive
-from ..merge import FOCUS_EVERY_S, Merge, allow_many_files, partial_notice, wanted_focus
+from ..merge import FOCUS_EVERY_S, Merge, allow_many_nodes, partial_notice, unpack_digest, wanted_focus
 from ..merged import Merged
 from ..opening import open_recording
 from ..recorder.backlog import KEPT_S
@@ -38,7 +39,7 @@ class Cluster(Watched):
     def __init__(self, openers: Mapping[str, Opener], detailed: bool = False) -> None:
         """Each opener connects to one host, and is called again whenever that connection has ended."""
         super().__init__()
-        allow_many_files()
+        allow_many_nodes(len(openers))
         self._selector = selectors.DefaultSelector()
         detailed = detailed and len(openers) <= _DETAILED_HOSTS
         hello = Hello(detailed, past_s=max(1, min(KEPT_S, _PAST_NODE_S // len(openers))))
@@ -90,7 +91,7 @@ class Cluster(Watched):
         while True:
             self._read_batch(min(deadline, time.monotonic() + _TEND_S))
             self._finish_gathering()
-            # Showing each node's tick would cost a snapshot of all ranks for each.
+            # Showing each node's digest would cost a snapshot of all ranks for each.
             if self.model.state is not state or state.beat_us != beat_us or self.answers:
                 return True
             if time.monotonic() >= deadline:
@@ -101,12 +102,15 @@ class Cluster(Watched):
         diagnosis = super().diagnosis()
         if time.monotonic() - self._focused > FOCUS_EVERY_S / 2:
             self._focused = time.monotonic()
-            targets = wanted_focus(diagnosis)
-            for node, ranks in self._by_node([target[0] for target in targets]).items():
-                self._host_of[node].send(Request("focus", targets=[t for t in targets if t[0] in ranks], node=node))
+            self.send(Request("focus", targets=wanted_focus(diagnosis)))
         return diagnosis
 
     def send(self, request: Request) -> None:
+        if request.op in ("focus", "show"):
+            for node, ranks in self._by_node(request.ranks or [target[0] for target in request.targets]).items():
+                targets = [target for target in request.targets if target[0] in ranks]
+                self._host_of[node].send(Request(request.op, targets=targets, node=node))
+            return
         everyone: dict[str, list[int]] = {node: [] for host in self._hosts for node in host.nodes}
         routes = self._by_node(request.ranks) if request.ranks else everyone
         missing = sorted(set(request.ranks).difference(*routes.values()))
@@ -137,7 +141,7 @@ class Cluster(Watched):
             host.close()
 
     def _read_batch(self, deadline: float) -> None:
-        """Many hosts' ticks are left to gather, as each costs far less among others than after a sleep."""
+        """Many hosts' digests are left to gather, as each costs far less among others than after a sleep."""
         time.sleep(max(0, min(self._resting_until, deadline) - time.monotonic()))
         if time.monotonic() < self._resting_until:
             return
@@ -145,7 +149,7 @@ class Cluster(Watched):
         self._turns = self._turns or self._ready(max(0, deadline - time.monotonic()))
         while self._turns:
             self._read(self._turns.popleft())
-            # Until the next tick, a snapshot can use the beat's work.
+            # Until the next digest, a snapshot can use the beat's work.
             if self.model.state.beat_us != beat_us or time.monotonic() > deadline:
                 return
         if self._pasts is None and not any(host.unread for host in self._hosts):
@@ -182,9 +186,9 @@ class Cluster(Watched):
         try:
             if update.welcome is not None:
                 self._welcome(host, update.welcome)
-            if update.tick is not None:
-                self._take(update.tick)
-                self._show_output(update.tick.node, update.output)
+            if update.digest:
+                self._take(unpack_digest(update.digest), update.digest)
+            self._show_output(update.node, update.output)
             if update.answer is not None:
                 self._answer(host, update)
         except Damaged as error:
@@ -196,8 +200,10 @@ class Cluster(Watched):
             self._show_output(node, welcome.output)
         self._host_of[node], self._recording = host, self._recording or welcome.recording
         if self._pasts is None and self._attempts.get(node) == past.attempt:
-            for tick in past.ticks():  # what it saw while it was lost
-                self._take(tick)
+            if self._merge is not None and past.state.at_us > self._merge.taken_us.get(node, 0):
+                self._merge.restore(node, past.state, is_bulk(past.state))
+            for packed in past.packed:  # what it saw while it was lost
+                self._take(unpack_digest(packed), packed)
             return
         if self._pasts is None:
             self._gather()
@@ -205,20 +211,20 @@ class Cluster(Watched):
         self._pasts[node] = past
         self._gather_until = min(self._gather_until, time.monotonic() + _GATHER_S)
 
-    def _take(self, tick: Tick) -> None:
+    def _take(self, digest: Digest, packed: bytes) -> None:
         merge = self._merge
         if self._pasts is not None:
-            if tick.node in self._pasts:
-                self._pasts[tick.node].add(tick)
-        elif tick.attempt != self._attempts.get(tick.node):
+            if digest.node in self._pasts:
+                self._pasts[digest.node].add(packed, digest.attempt)
+        elif digest.attempt != self._attempts.get(digest.node):
             # Nodes count restarts each for itself. Whatever each is running now is one attempt.
             self._gather()
-        elif merge is not None and tick.at_us > merge.taken_us.get(tick.node, 0):
-            if merge.begins_round(at_us := merge.aligned_us(tick)):
+        elif merge is not None and digest.at_us > merge.taken_us.get(digest.node, 0):
+            if merge.begins_round(at_us := merge.aligned_us(digest)):
                 merge.begin_round(at_us)
             gained_s = max(0, at_us - self.model.state.at_us) / 1e6
-            self.model.apply(merge.admit(tick))
-            # A tick that has waited to be read is as old as it would be had it been the last to come.
+            merge.join(digest)
+            # A digest that has waited to be read is as old as it would be had it been the last to come.
             self._heard = min(time.monotonic(), self._heard + gained_s) if self._behind else time.monotonic()
 
     def _gather(self) -> None:

@@ -1,7 +1,8 @@
 """Asks other nodes for stacks through the shared folder, when there is no other way to reach them.
 
 Only a viewer that merges the nodes can know some culprits. It leaves one small file, which each
-collector with ranks out of view reads once a second. The file can ask for stack samples and nothing else.
+collector with ranks out of view reads once a second. The file can ask for stack samples and for whole
+digests, and nothing else.
 """
 
 import os
@@ -23,11 +24,12 @@ class Ask(Struct):
     token: str  # new in each file, so that one left behind asks only once
     focus: list[tuple[int, int, int]]  # rank, loader and worker
     stacks: str = ""  # a token of its own, which outlasts a few files in case a reader misses one
+    shown: list[int] = []  # the ranks on a screen
 
 
-def post(folder: Path, focus: list[tuple[int, int, int]], stacks: str) -> None:
+def post(folder: Path, focus: list[tuple[int, int, int]], stacks: str, shown: list[int]) -> None:
     with ignoring(OSError), segment.replacing(folder / _NAME) as file:
-        file.write(pack(Ask(os.urandom(4).hex(), focus[:MAX_TARGETS], stacks)))
+        file.write(pack(Ask(os.urandom(4).hex(), focus[:MAX_TARGETS], stacks, shown)))
 
 
 def clear(folder: Path) -> None:
@@ -48,7 +50,7 @@ class Mailbox:
         if ask is None or ask.token == self._last.token:
             return None
         last, self._last = self._last, ask
-        return Ask(ask.token, ask.focus[:MAX_TARGETS], "" if ask.stacks == last.stacks else ask.stacks)
+        return Ask(ask.token, ask.focus[:MAX_TARGETS], "" if ask.stacks == last.stacks else ask.stacks, ask.shown)
 
     def _read(self) -> Ask | None:
         with ignoring(OSError, Damaged), segment.open_segment(self._path) as file:

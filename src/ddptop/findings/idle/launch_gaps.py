@@ -43,12 +43,12 @@ def check(snapshot: Snapshot) -> Iterator[Finding]:
 
 def _gaps(snapshot: Snapshot, rank: Rank) -> float | None:
     """The share of the time in which the host was in the model's code and the GPU had nothing to run."""
-    tally, rated = snapshot.whole.tallies[rank.number], [gpu for gpu in rank.gpus if gpu.rated >= GPU_READINGS]
+    of, rated = snapshot.whole.by_rank, [gpu for gpu in rank.gpus if gpu.rated >= GPU_READINGS]
     if rank.stream_averages and rank.stream_averages.ticks >= GPU_READINGS and len(rank.facts.gpus) == 1:
         return rank.stream_averages.launch_gaps  # to NVML, a collective that spins on another stream fills the gaps
-    if rank.facts.on_device and len(rated) == 1 and tally.steady_us:
+    if rank.facts.on_device and len(rated) == 1 and (steady_us := of("steady_phases_us")[rank.number]):
         busy = rated[0].utilization_pct / rated[0].rated / 100
-        return sum(tally.compute_us) / tally.steady_us - busy - _sampling_error(rated[0])
+        return of("steady_phases_us", *codes.COMPUTE_PHASES)[rank.number] / steady_us - busy - _sampling_error(rated[0])
     return None if snapshot.job.can.see_kernels else 0
 
 

@@ -25,11 +25,12 @@ _BY_ROLE: dict[str | None, str] = {
 
 def check(snapshot: Snapshot) -> Iterator[Finding]:
     cost, extra = (slowdown.measure(snapshot, cause) for cause in (causes.TRANSFER, causes.EXTRA_SYNC))
-    members = [number for number, tally in cost.period.tallies.items() if tally.syncs]
+    members = [number for number, syncs in cost.period.by_rank("syncs").items() if syncs]
     if not members:
         yield from _out_of_view(snapshot)
         return
-    tally = max(cost.period.tallies.values(), key=lambda tally: tally.lost_us[causes.TRANSFER])
+    lost_us = cost.lost_us(causes.TRANSFER)
+    tally = cost.period.tallies[max(lost_us, key=lost_us.__getitem__)]
     steps, comm_us = tally.steady_steps, max(1, tally.lost_us[causes.TRANSFER])
     evidence: dict[str, object] = {
         "syncs_per_step": round(tally.syncs / steps, 1),

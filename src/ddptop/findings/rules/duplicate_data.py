@@ -48,7 +48,7 @@ def _candidates(snapshot: Snapshot) -> Members:
 def _copies_among_workers(facts: LoaderFacts) -> int:
     """Workers take turns, so each round of batches holds one from each."""
     workers, hashes = facts.num_workers or 0, facts.passes[0].hashes
-    if workers < 2:
+    if workers < 2 or len(set(hashes)) == len(hashes):
         return 1
     rounds = (hashes[:workers], hashes[workers : 2 * workers])
     return min(max(Counter(each).values()) for each in rounds if len(each) > 1) if len(hashes) > 1 else 1

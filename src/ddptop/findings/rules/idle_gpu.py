@@ -36,7 +36,7 @@ def check(snapshot: Snapshot) -> Iterator[Finding]:
         yield held
         left = 1 - (held.cost or 0) / max(idle.whole_cost, 1e-9)
         idle = idle.scaled(left if left > MOST else 0)  # or else the rest cannot be told until that is fixed
-    looked_at = [rank for rank in snapshot.ranks.values() if rank.host_lines]
+    looked_at = [rank for rank in snapshot.ranks.values() if rank.has_host_lines]
     if not looked_at:
         yield from launch_gaps.check(snapshot)
         return

@@ -29,7 +29,10 @@ def _slow_stage(snapshot: Snapshot) -> Iterator[Finding]:
         return
     tallies = cost.period.tallies
     # A stage is as fast as its fastest replica: whatever the others take beyond that is their own.
-    fastest = [min(ranks, key=lambda number: sum(tallies[number].compute_us)) for ranks in snapshot.stages]
+    fastest = [
+        min(ranks, key=cost.period.by_rank("steady_phases_us", *codes.COMPUTE_PHASES).__getitem__)
+        for ranks in snapshot.stages
+    ]
     shares = [sum(tallies[number].compute_us) / max(1, tallies[number].steady_us) for number in fastest]
     surplus = {stage: share - mean(shares) for stage, share in enumerate(shares)}
     slow = slowdown.leaders(surplus)

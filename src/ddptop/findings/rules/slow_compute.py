@@ -30,9 +30,12 @@ def check(snapshot: Snapshot) -> Iterator[Finding]:
         return
     lost_us = cost.lost_us(causes.STRAGGLE)
     # The time that a rank computed alone, as in evaluation on rank 0, is not in its loss.
-    computes_us = {number: sum(tally.compute_us) for number, tally in cost.period.tallies.items() if tally.steady_us}
+    computes_us, steady_us = (
+        cost.period.by_rank("steady_phases_us", *codes.COMPUTE_PHASES),
+        cost.period.by_rank("steady_phases_us"),
+    )
     by_stage: dict[int | None, list[int]] = {}
-    for number in sorted(computes_us, key=computes_us.__getitem__):
+    for number in sorted(filter(steady_us.__getitem__, computes_us), key=computes_us.__getitem__):
         by_stage.setdefault(snapshot.ranks[number].stage, []).append(number)
     typicals = {number: alike[(len(alike) - 1) // 2] for alike in by_stage.values() for number in alike}
     culprits = [
@@ -142,7 +145,7 @@ def _module(snapshot: Snapshot, slow: int, typical: int, gap_us: float) -> tuple
 
 
 def _rotating(cost: Slowdown, snapshot: Snapshot) -> Finding:
-    late = {number: tally.events[causes.IMBALANCE] for number, tally in cost.period.tallies.items()}
+    late = cost.period.by_rank("events", causes.IMBALANCE)
     times = sum(late.values())
     evidence: dict[str, object] = {}
     if snapshot.stages:

@@ -35,16 +35,15 @@ def check(snapshot: Snapshot) -> Iterator[Finding]:
     if cost.level < INFO:
         return
     by_site: defaultdict[object, list[Member]] = defaultdict(list)
-    for number, tally in cost.period.tallies.items():
+    tallies = {number: cost.period.tallies[number] for number, us in cost.lost_us(causes.INPUT).items() if us}
+    for number, tally in tallies.items():
         rank = snapshot.ranks[number]
-        for loader in rank.loaders if tally.lost_us[causes.INPUT] else ():
+        for loader in rank.loaders:
             if (waits := tally.loaders.get(loader.facts.id)) and waits.wait_us:
                 by_site[loader.facts.where, loader.facts.dataset, loader.facts.num_workers].append(
                     (rank, loader, waits)
                 )
-    own_us = {
-        number: tally.own_input_us for number, tally in cost.period.tallies.items() if tally.lost_us[causes.INPUT]
-    }
+    own_us = {number: tally.own_input_us for number, tally in tallies.items()}
     held_us = slowdown.held_up_us(own_us.values()) * snapshot.job.can.see_inside
     all_us = held_us + sum(map(_held_up_us, by_site.values()))
     if held_us and cost.level * held_us / all_us >= INFO:
