@@ -92,10 +92,11 @@ def _renumbered(digest: Digest, node: GeneratedNode, by: int) -> Digest:
     digest.stays_us = [(moved_group(group, by), *rest) for group, *rest in digest.stays_us]
     digest.ends = [(moved_group(group, by), *rest) for group, *rest in digest.ends]
     if digest.rows:
-        rows = r.unpacked(digest.rows)
-        rows[:, r.RANK] += by
-        rows[:, r.GROUP] = moved_group(rows[:, r.GROUP], by)
-        rows[r.is_exchange(rows), r.LOW_PEER : r.HIGH_PEER + 1] += by
+        rows = r.columns_of(digest.rows)
+        rows[r.RANK] += by
+        rows[r.GROUP] = moved_group(rows[r.GROUP], by)
+        for peer in (r.LOW_PEER, r.HIGH_PEER):
+            rows[peer][rows[r.OP] == r.OPS[r.EXCHANGE]] += by
         digest.rows = [r.packed(rows)]
     changes: dict[str, Any] = {
         "node": lambda names: [node.name] * len(names),

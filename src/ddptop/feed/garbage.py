@@ -2,12 +2,14 @@
 
 import gc
 import time
+import weakref
 
 from ..job.scale import beat_s
-from ..job.snapshot import Snapshot
+from ..job.snapshot import Rank, Snapshot
 
 _FULL_EVERY_S = 1800
 _due = [time.monotonic() + _FULL_EVERY_S]
+_left: list[list[Rank]] = []  # by snapshots that are gone
 
 
 def spare_garbage_collection(latest: Snapshot) -> None:
@@ -19,3 +21,8 @@ def spare_garbage_collection(latest: Snapshot) -> None:
         gc.unfreeze()
         gc.collect()
     gc.freeze()
+    weakref.finalize(latest, _left.append, list(latest.ranks.values())).atexit = False
+    while _left:
+        ranks = _left.pop()
+        while ranks:  # one at a time, so that other threads get the GIL
+            ranks.pop()

@@ -82,10 +82,10 @@ class Merge:
         """Take all that the node's own model knows of its ranks. Ticks can follow only if that is not `is_bulk`."""
         ranks = [rank for _, rank in sorted(own.ranks.items())]
         changes = {name: Raw(encode(value)) for name, value in digests.values_of_node(own, node, ranks).items()}
-        self.model.take_in(
-            Digest(node, own.at_us, self._attempt, sorted(own.ranks), changes=changes, is_bulk=is_bulk),
-            self.offsets_us[node],
-        )
+        digest = Digest(node, own.at_us, self._attempt, sorted(own.ranks), changes=changes, is_bulk=is_bulk)
+        if is_bulk:
+            digests.set_details_apart(digest)
+        self.model.take_in(digest, self.offsets_us[node])
         (self.incomplete.add if is_bulk else self.incomplete.discard)(node)
 
 

@@ -3,6 +3,7 @@
 A digest is a cache. It is read only by a ddptop with the same `CACHE_VERSION`, and ticks can rebuild it.
 """
 
+import zlib
 from collections import deque
 from collections.abc import Callable, Container, Sequence
 from itertools import repeat
@@ -45,6 +46,7 @@ class Digest(Struct, array_like=True, gc=False):
     end: End | None = None
     # The rest is set only on the way to another process.
     changes: dict[str, Raw] = {}  # by the names of `KINDS`
+    details: dict[str, bytes] = {}  # more of those, each compressed
     claims: list[str] | None = None  # the local rules that its collector has found something with
     is_bulk: bool = False  # of a large job, so changes are held back and details left packed
     ends: list[tuple[int, int, int]] = []  # when it left a few collectives, to set its clock by
@@ -88,17 +90,18 @@ def values_of_node(state: State, node: str, ranks: Sequence[RankState]) -> dict[
     }
 
 
+def set_details_apart(digest: Digest) -> None:
+    digest.details = {name: zlib.compress(digest.changes.pop(name)) for name in details.NAMES if name in digest.changes}
+
+
 def install(state: State, digest: Digest, ranks: list[RankState], offset_us: int) -> None:
     """`offset_us` is added to the node's times."""
-    unread = {name: bytes(digest.changes[name]) for name in details.NAMES if digest.is_bulk and name in digest.changes}
-    if unread:
-        earlier = state.unread.get(digest.node)
-        state.unread[digest.node] = Unread(digest.ranks, {**earlier.fields, **unread} if earlier else unread, offset_us)
+    if digest.details:
+        earlier = unread.fields if (unread := state.unread.get(digest.node)) and unread.ranks == digest.ranks else {}
+        state.unread[digest.node] = Unread(digest.ranks, {**earlier, **digest.details}, offset_us)
     elif not digest.is_bulk:
         state.unread.pop(digest.node, None)
     for name, data in digest.changes.items():
-        if name in unread:
-            continue
         values = _DECODE[name](data)
         if offset_us and name in shifting.OF_RANKS:
             values = [shifting.OF_RANKS[name](value, offset_us) for value in values]

@@ -92,7 +92,7 @@ def _exchange(run: Ints, own: Mask, step: int) -> Ints:
 
 def pipelines(rows: Ints, among: Mask) -> tuple[Ints, Ints]:
     """For each exchange, a number that all which are linked through peers share. Then its peers that have no row."""
-    group, step, rank, *peers = rows[among][:, [r.GROUP, r.SEQ, r.RANK, r.LOW_PEER, r.HIGH_PEER]].T
+    group, step, rank, *peers = (rows[among, at] for at in (r.GROUP, r.SEQ, r.RANK, r.LOW_PEER, r.HIGH_PEER))
     own, *others = numbered(np.tile(group, 3), np.tile(step, 3), np.concatenate([rank, *peers])).reshape(3, -1)
     label, present = np.arange(3 * len(own)), np.zeros(3 * len(own), bool)
     present[own] = True

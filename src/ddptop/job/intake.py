@@ -21,13 +21,12 @@ def adjusted(digest: Digest, ranks: list[RankState], offset_us: int) -> list[r.B
         block.offset_us = offset_us
     if not digest.rows or not waiting:
         return digest.rows
-    rows = r.unpacked(digest.rows)
+    rows = r.columns_of(digest.rows)
+    waits = (rows[r.FLAGS] & r.LAUNCH == 0) & (rows[r.OP] != r.OPS[r.EXCHANGE])
     for rank in waiting:
-        assert rank.now is not None
-        is_long = (rows[:, codes.BLOCKED] >= rank.now.for_us) & ~r.flagged(rows, r.LAUNCH) & ~r.is_exchange(rows)
-        own = (rows[:, r.RANK] == rank.facts.rank) & is_long
-        rows[own & (rows[:, r.GROUP] == 0), r.WAIT_US] = rows[own & (rows[:, r.GROUP] == 0), codes.BLOCKED]
-        rows[own, r.ABSENT] = rank.waits_for[0] + 1
+        own = waits & (rows[r.RANK] == rank.facts.rank) & (rows[codes.BLOCKED] >= (rank.now.for_us if rank.now else 0))
+        rows[r.WAIT_US] = np.where(own & (rows[r.GROUP] == 0), rows[codes.BLOCKED], rows[r.WAIT_US])
+        rows[r.ABSENT][own] = rank.waits_for[0] + 1
     return [r.packed(rows)]
 
 
@@ -44,11 +43,11 @@ def transfers_us(state: State, *keys_of_rows: Ints) -> Floats:
     return np.array([sum(_least(each).tolist()) if each else np.inf for each in map(state.stays_us.get, keys)], float)
 
 
-def keep_stays(state: State, *tables: Ints) -> None:
+def keep_stays(state: State, *tables: r.Columns) -> None:
     """Only those that these rows, or later ones, may need."""
     if not state.stays_us:
         return
-    folded = np.concatenate([rows[:, [r.GROUP, r.SEQ]][rows[:, r.CALLS] > 1] for rows in tables])
+    folded = np.concatenate([np.column_stack([rows[r.GROUP], rows[r.SEQ]])[rows[r.CALLS] > 1] for rows in tables])
     folded = folded[np.argsort(folded[:, 1], kind="stable")]
     oldest = dict(folded[np.unique(folded[:, 0], return_index=True)[1]].tolist())
     state.stays_us = {

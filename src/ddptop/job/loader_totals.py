@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
-from msgspec import structs
+from msgspec import Struct, structs
 
 from ..wire import codes
-from ..wire.samples import LoaderTick
+from ..wire.samples import LoaderTick, Now
 from .state import RankState
 from .tally import tallied
 from .totals import LoaderState, LoaderTally
@@ -19,11 +19,25 @@ _SLOW_KEPT = 6
 _COPIED_STEP_MB, _COPIED_RISE, _COPIED_KEPT = 8, 1.1, 12
 
 
+class Reading(Struct, frozen=True, gc=False):
+    """Those fields of a rank's state from which its loaders' tallies follow."""
+
+    loaders: dict[int, LoaderState]
+    loader_baselines: list[dict[int, LoaderTally]]
+    now: Now | None
+    warm_up_us: int | None
+    relayed: int
+
+
+def reading_of(rank: RankState) -> Reading:
+    return Reading(rank.loaders, rank.loader_baselines, rank.now, rank.warm_up_us, rank.relayed)
+
+
 def loader_of(rank: RankState, loader: int) -> LoaderState:
     return rank.loaders.get(loader) or rank.loaders.setdefault(loader, LoaderState())
 
 
-def waits_in(rank: RankState, loader: int, us: Sequence[int]) -> tuple[int, int]:
+def waits_in(rank: RankState | Reading, loader: int, us: Sequence[int]) -> tuple[int, int]:
     """The wait for data in these durations, and the part of it that began an epoch. A first start is start-up."""
     restart_us = us[codes.EPOCH_START] if loader in rank.loaders and rank.loaders[loader].started else 0
     return (us[codes.DATA] + restart_us, restart_us) if loader >= 0 else (us[codes.DATA], 0)
@@ -81,7 +95,7 @@ def _copied(tally: LoaderTally) -> LoaderTally:
     return structs.replace(tally, owed_us=tally.owed_us.copy(), fetches=tally.fetches.copy())
 
 
-def up_to_now(rank: RankState) -> dict[int, LoaderTally]:
+def up_to_now(rank: RankState | Reading) -> dict[int, LoaderTally]:
     """With the wait in progress."""
     tallies, now = {number: loader.tally for number, loader in rank.loaders.items()}, rank.now
     if now and now.phase in codes.DATA_PHASES and now.loader in tallies and rank.warm_up_us is not None:

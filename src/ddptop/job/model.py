@@ -26,6 +26,7 @@ _BASELINE_STEPS = 8
 _STEP_TIMES_KEPT = 200
 _HYSTERESIS = 0.8
 _UNSETTLED_US = 30_000_000  # by then the ranks of a large job have shown that they make no steps together
+_YOUNG_US = 10_000_000
 _COMPARING = "comparing the ranks"
 
 
@@ -127,7 +128,7 @@ class Model:
         if state.hang_snapshot:
             hang_snapshot.note_progress(state, self._groups, digest)
         state.stalled_us = at_us if digest.is_stalled else state.stalled_us
-        pause_s = beat_s(len(state.ranks), at_us - state.stalled_us < STALE_US)
+        pause_s = beat_s(len(state.ranks), at_us - state.stalled_us < STALE_US or at_us - state.first_us < _YOUNG_US)
         due_us = state.beat_us + pause_s * _SECOND_US - _JITTER_US // len(state.nodes)
         if at_us >= due_us or (digest.end and state.ended):
             with Contained(state.failures, _COMPARING):
@@ -162,7 +163,10 @@ class Model:
         """While a large job moves, only steps that all ranks have finished. The time in progress counts in a stall."""
         state = self.state
         passed_us = state.at_us - state.settled_us
-        if passed_us < beat_s(len(state.ranks)) * _SECOND_US - _JITTER_US and not state.ended:
+        if (
+            passed_us < beat_s(len(state.ranks), state.at_us - state.first_us < _YOUNG_US) * _SECOND_US - _JITTER_US
+            and not state.ended
+        ):
             return None
         settlement = self._commit(Settlement.of_finished_steps(state, self._groups, heard))
         is_stalled = state.at_us - state.stalled_us < STALE_US and any(

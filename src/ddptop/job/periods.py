@@ -12,7 +12,7 @@ from ..wire import codes
 from . import causes, gpu_idle, loader_totals, pause_kinds
 from .arrays import Array, Floats, Ints, ratio
 from .once import once
-from .state import RankState, State, values_of
+from .state import State, values_of
 from .tally import AT, NAMES, SPAN, Parts, Tally, parts_in, parts_of, tally_of
 from .totals import LoaderTally, Table
 
@@ -42,7 +42,9 @@ class _Parts(_ByRank[Parts]):
 
 
 class _Tallies(_ByRank[Tally]):
-    def __init__(self, rows: dict[int, int], counters: Ints, ranks: list[RankState], is_recent: bool) -> None:
+    def __init__(
+        self, rows: dict[int, int], counters: Ints, ranks: list[loader_totals.Reading], is_recent: bool
+    ) -> None:
         super().__init__(rows, counters)
         self._ranks, self._is_recent = ranks, is_recent
         self._known: dict[int, Tally] = {}
@@ -116,7 +118,7 @@ def periods(state: State, table: Table) -> tuple[Period, Period]:
     numbers, timed = sorted(state.ranks), state.can.time_phases
     ranks = list(map(state.ranks.__getitem__, numbers))
     unsorted, shares = values_of(table, numbers, NAMES), pause_kinds.shares(ranks)
-    rows, frozen = dict(zip(numbers, range(len(numbers)), strict=True)), list(map(replace, ranks))
+    rows, frozen = dict(zip(numbers, range(len(numbers)), strict=True)), list(map(loader_totals.reading_of, ranks))
     launches = np.array([rank.launch_shares or (0, 0) for rank in ranks]).reshape(-1, 2)
 
     def period(counters: Ints, is_recent: bool) -> Period:

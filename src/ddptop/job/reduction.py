@@ -120,7 +120,11 @@ class Reduction:
             rank.rows = bytearray()
         elif tick.now is None or digest.end:
             self._pass_on_step(rank, rank.steps, r.UNSTEADY)
-        rank.held_us = r.unpacked([r.Block(bytes(rank.rows))])[:, r.PHASES].sum(axis=0).tolist() if rank.rows else []
+        rank.held_us = (
+            np.frombuffer(bytes(rank.rows), "<i8").reshape(-1, r.WIDTH)[:, r.PHASES].sum(axis=0).tolist()
+            if rank.rows
+            else []
+        )
 
     def _pass_on_step(self, rank: RankState, step: int, flags: int = 0) -> None:
         rows, stays = exchanges.reduced(np.frombuffer(rank.rows, "<i8").reshape(-1, r.WIDTH), step)

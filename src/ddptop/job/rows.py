@@ -5,7 +5,7 @@ Most columns are all 0 in any one job. Tables are stored by column, and such col
 
 import struct
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from msgspec import Struct
@@ -42,7 +42,7 @@ IN_FORWARD = 256  # some of the collectives that it stands for were
 
 EXCHANGE = "exchange"  # all of a step's sends and receives in one group, as `exchanges.py` makes it
 OPS = {name: number for number, name in enumerate((*codes.OPS, EXCHANGE))}
-_SMALL = (OP, CALLS, FLAGS)
+_MOSTLY_WIDE = (GROUP, NBYTES, MESSAGE, LONG_PASSES)
 _BLOCKS_AT_ONCE = 256  # so many stay in the processor's cache
 _ALL_COLUMNS = (1 << WIDTH) - 1
 
@@ -62,22 +62,13 @@ class Block(Struct, array_like=True, gc=False):
         return len(self.wide) // (8 * self.wide_columns.bit_count())
 
 
-def used(rows: Ints) -> list[int]:
-    found: list[int] = np.flatnonzero(rows.any(axis=0)).tolist()
-    return found
-
-
-def packed(rows: Ints) -> Block:
-    columns = [column for column in used(rows) if column != END_US]
-    narrow = [column for column in columns if column <= TRANSFER_US or column >= ABSENT or column in _SMALL]
-    narrow = narrow if not len(rows) or np.abs(rows[:, narrow]).max(initial=0) < 1 << 31 else []
-    wide = sorted({*columns, END_US} - {*narrow})
-    bits = [sum(1 << column for column in each) for each in (wide, narrow)]
-    return Block(rows[:, wide].astype("<i8").tobytes(), bits[0], rows[:, narrow].astype("<i4").tobytes(), bits[1])
-
-
-def unpacked(blocks: Sequence[Block]) -> Ints:
-    return table_of(columns_of(blocks))
+def packed(columns: Columns) -> Block:
+    kept = sorted(column for column, values in columns.items() if column != END_US and values.any())
+    narrow = [column for column in kept if columns[column].min() >= -(1 << 31) and columns[column].max() < 1 << 31]
+    narrow = [column for column in narrow if column not in _MOSTLY_WIDE]  # so that most blocks are alike
+    wide = sorted({*kept, END_US} - {*narrow})
+    data = [np.array([columns[at] for at in each], kind).T.tobytes() for each, kind in ((wide, "<i8"), (narrow, "<i4"))]
+    return Block(data[0], sum(1 << at for at in wide), data[1], sum(1 << at for at in narrow))
 
 
 def columns_of(blocks: Sequence[Block]) -> Columns:
@@ -87,7 +78,7 @@ def columns_of(blocks: Sequence[Block]) -> Columns:
         kinds.setdefault((block.wide_columns, block.narrow_columns), []).append(at)
     counts = np.fromiter(map(len, blocks), np.int64, len(blocks))
     total, firsts = int(counts.sum()), np.cumsum(counts) - counts
-    found: Columns = defaultdict(lambda: np.zeros(total, np.int64), {RANK: np.zeros(total, np.int64)})
+    found = _columns({RANK: np.zeros(total, np.int64)})
     for (wide, narrow), every in kinds.items():
         for start in range(0, len(every), _BLOCKS_AT_ONCE):
             own = counts[alike := every[start : start + _BLOCKS_AT_ONCE]]
@@ -106,33 +97,27 @@ def _scatter(found: Columns, index: Ints, bits: int, values: Array) -> None:
             found[columns[at]][index] = by_column[at]
 
 
-def table_of(columns: Columns, index: Ints | None = None) -> Ints:
-    rows = empty(len(columns[RANK] if index is None else index))
+def _columns(known: dict[int, Ints]) -> Columns:
+    count = len(known[RANK])
+    return defaultdict(lambda: np.zeros(count, np.int64), known)
+
+
+def table_of(columns: Columns) -> Ints:
+    rows = np.zeros((len(columns[RANK]), WIDTH), np.int64, order="F")
     for column, values in columns.items():
-        rows[:, column] = values if index is None else values[index]
+        rows[:, column] = values
     return rows
 
 
-def empty(count: int) -> Ints:
-    return np.zeros((count, WIDTH), np.int64, order="F")
+def taken(columns: Mapping[int, Ints], among: Ints | Mask) -> Columns:
+    index = np.flatnonzero(among) if among.dtype == bool else among
+    return _columns({column: values[index] for column, values in columns.items()})
 
 
-def taken(rows: Ints, index: Ints | Mask) -> Ints:
-    index = np.flatnonzero(index) if index.dtype == bool else index
-    found = empty(len(index))
-    for column in used(rows):
-        found[:, column] = rows[:, column][index]
-    return found
-
-
-def by_rank(tables: Iterable[Ints]) -> Ints:
+def by_rank(*every: Columns) -> Columns:
     """One table, in which each rank's rows follow each other as they came."""
-    tables = list(tables)
-    order = np.argsort(np.concatenate([rows[:, RANK] for rows in tables]), kind="stable")
-    found = empty(len(order))
-    for column in {column for rows in tables for column in used(rows)}:
-        found[:, column] = np.concatenate([rows[:, column] for rows in tables])[order]
-    return found
+    order = np.argsort(np.concatenate([columns[RANK] for columns in every]), kind="stable")
+    return _columns({at: np.concatenate([columns[at] for columns in every])[order] for at in set().union(*every)})
 
 
 def is_one_of(op: Ints, names: frozenset[str]) -> Mask:
@@ -161,21 +146,20 @@ def calls_in(group: Ints, flags: Ints, op: Ints, calls: Ints) -> Ints:
     return found
 
 
-def merged(rows: Ints, staying: Mask) -> Ints:
-    """Each other row is added to the next one of its rank, which keeps the table small. They must be `by_rank`."""
-    border = np.diff(rows[:, RANK], append=-1) | np.diff(rows[:, FLAGS] & (UNSTEADY | OPEN | COUNTED), append=0)
-    ends = np.flatnonzero(staying | (border != 0) | np.diff(after_work(rows), append=False))
-    found = empty(len(ends))
-    for column in used(rows):
-        values = rows[:, column]
-        found[:, column] = values[ends] if column >= WAIT_US else np.add.reduceat(values, np.append(0, ends[:-1] + 1))
-    return found
+def merged(columns: Columns, staying: Mask | bool = False) -> Columns:
+    """Each row without a sync is added to the next one of its rank, which keeps the table small. They are `by_rank`."""
+    rank, has_one = columns[RANK], (columns[GROUP] != 0) | (columns[ABSENT] > 0)
+    border = np.diff(rank, append=-1) | np.diff(columns[FLAGS] & (UNSTEADY | OPEN | COUNTED), append=0)
+    ends = np.flatnonzero(has_one | staying | (border != 0) | np.diff(after_work(rank, columns[WORK]), append=False))
+    if len(ends) == len(rank):
+        return columns
+    firsts = np.append(0, ends[:-1] + 1)
+    return _columns({at: own[ends] if at >= WAIT_US else np.add.reduceat(own, firsts) for at, own in columns.items()})
 
 
-def after_work(rows: Ints) -> Mask:
+def after_work(rank: Ints, work: Ints) -> Mask:
     """The rows that follow a rank's last batch or computation. If the job ends well there, they are its tear-down."""
-    rank = np.cumsum(np.diff(rows[:, RANK], prepend=-1) != 0)
-    last, worked = np.full(rank.max(initial=0) + 1, len(rows)), np.flatnonzero(rows[:, WORK])
+    last, worked = np.full(rank.max(initial=0) + 1, len(rank)), np.flatnonzero(work)
     last[rank[worked]] = worked
-    found: Mask = np.arange(len(rows)) > last[rank]
+    found: Mask = np.arange(len(rank)) > last[rank]
     return found

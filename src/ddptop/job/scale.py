@@ -8,8 +8,8 @@ _MANY, _LARGE, _HUGE = 1024, 2048, 4096
 _RANKS_FOR_A_SECOND, _SLOWEST_S = 128, 30
 
 
-def beat_s(ranks: int, is_stalled: bool = False) -> int:
-    return 1 if ranks < _MANY else 2 if ranks < _HUGE or is_stalled else 4
+def beat_s(ranks: int, is_urgent: bool = False) -> int:
+    return 1 if ranks < _MANY else 2 if ranks < _HUGE or is_urgent else 4
 
 
 def digest_s(ranks: int) -> int:

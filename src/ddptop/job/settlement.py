@@ -7,7 +7,7 @@ settled counters, and two of them stay as the context of what follows.
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Iterator, Set
+from collections.abc import Callable, Iterator, Mapping, Set
 
 import numpy as np
 from msgspec.structs import replace
@@ -36,27 +36,31 @@ class Settlement:
     def of_all(state: State, groups: Groups, heard: Set[int]) -> Settlement | None:
         blamed = waits.chain_ends_by_rank(state)
         in_progress = [spans.open_rows(rank, [*blamed[number], -1][0]) for number, rank in state.ranks.items()]
-        rows = r.unpacked([state.rows, *state.arrived, r.Block(b"".join(in_progress))])
-        return Settlement(state, groups, heard, r.by_rank([rows])) if len(rows) else None
+        columns = r.columns_of([state.rows, *state.arrived, r.Block(b"".join(in_progress))])
+        return Settlement(state, groups, heard, columns) if len(columns[r.RANK]) else None
 
     @staticmethod
     def of_finished_steps(state: State, groups: Groups, heard: Set[int]) -> Settlement | None:
         """Of a sample of them. Nothing in it can change any more."""
         ranks = [state.ranks[number] for number in heard] or state.ranks.values()
         finished = min(rank.steps or rank.batches - r.BY_BATCHES for rank in ranks)
-        earlier = r.unpacked([state.rows])
-        begun = int(earlier[:, r.STEP].max()) if len(earlier) else None
+        earlier = r.columns_of([state.rows])
+        begun = int(earlier[r.STEP].max()) if len(state.rows) else None
         if (sample := step_sample.sampled(r.columns_of(state.arrived), finished, begun)) is None:
             return None
-        if (is_later := earlier[:, r.STEP] >= finished).any():
-            sample = sample._replace(later=r.by_rank([r.taken(earlier, is_later), sample.later]))
+        if (is_later := earlier[r.STEP] >= finished).any():
+            sample = sample._replace(later=r.by_rank(r.taken(earlier, is_later), sample.later))
             earlier = r.taken(earlier, ~is_later)
-        return Settlement(state, groups, set(), r.by_rank([earlier, sample.replayed]), sample)
+        return Settlement(state, groups, set(), earlier, sample)
 
-    def __init__(self, state: State, groups: Groups, heard: Set[int], rows: Ints, sample: Sample | None = None) -> None:
+    def __init__(
+        self, state: State, groups: Groups, heard: Set[int], columns: r.Columns, sample: Sample | None = None
+    ) -> None:
         self._state, self._sample, self._numbers = state, sample, sorted(state.ranks)
         self._ranks = ranks = list(map(state.ranks.__getitem__, self._numbers))
-        rows = r.merged(rows, r.has_sync(rows))
+        rows = r.table_of(columns := r.merged(r.by_rank(columns, sample.replayed) if sample else r.by_rank(columns)))
+        self._columns = {column: rows[:, column] for column in (*columns, r.GROUP, r.FLAGS, r.OP, r.CALLS)}
+        del columns
         rank = np.searchsorted(self._numbers, rows[:, r.RANK])
         self._horizon_us = min((state.ranks[number].at_us for number in heard), default=state.at_us)
         self._graph = graph = match(rows, rank, self._numbers, groups, heard, self._horizon_us)
@@ -72,7 +76,9 @@ class Settlement:
         self._new, self._closed = ~r.flagged(rows, r.COUNTED), ~r.flagged(rows, r.OPEN)
         self._find_waits(self._price())
         exiting = np.array([bool(rank.death and rank.death.fatal) for rank in ranks])[rank] & ~r.has_sync(rows)
-        self._counting = self._new & ~(r.after_work(rows) & (exiting | state.ended_well) & (sample is None))
+        self._counting = self._new & ~(
+            r.after_work(rank, rows[:, r.WORK]) & (exiting | state.ended_well) & (sample is None)
+        )
         self._weights = np.ones(len(rows)) if sample is None else step_sample.weights_of(rows, sample)
         self._added = self._add_up()
         sharded = np.array([rank.facts.fsdp or 0 for rank in ranks])[rank]
@@ -190,15 +196,15 @@ class Settlement:
         counters += values_of(self._state.settled, self._numbers, tally.NAMES)
         return table_of(self._numbers, tally.NAMES, counters)
 
-    def _add_skipped(self, counters: Floats, rows: Ints) -> None:
+    def _add_skipped(self, counters: Floats, skipped: r.Columns) -> None:
         """Transfers vary least from step to step, so the rest of the time blocked is the wait for peers."""
-        rank, count = np.searchsorted(self._numbers, rows[:, r.RANK]), len(self._numbers)
-        for at, added in _own_counters(rows, np.ones(len(rows), bool)).items():
+        rank, count = np.searchsorted(self._numbers, skipped[r.RANK]), len(self._numbers)
+        for at, added in _own_counters(skipped, np.ones(len(rank), bool)).items():
             counters[:, at] += sums(rank, added, count)
         transfers_us = (self._graph.rows[:, r.WAIT_US] - self.wait_us) * (self._weights - 1) * self._new
-        peer_us = sums(rank, rows[:, r.WAIT_US], count) - sums(self._graph.rank, transfers_us, count)
+        peer_us = sums(rank, skipped[r.WAIT_US], count) - sums(self._graph.rank, transfers_us, count)
         counters[:, [tally.AT["peer_us"], tally.AT["steady_peer_us"]]] += np.maximum(peer_us, 0)[:, None]
-        counters[:, tally.AT["replayed_us"]] += sums(rank, rows[:, r.PHASES].sum(axis=1), count)
+        counters[:, tally.AT["replayed_us"]] += sums(rank, step_sample.time_in(skipped), count)
 
     def traffic(self, chosen: Mask | None = None) -> Table:
         """Traffic totals for each process group, over the chosen rows or else all up to now."""
@@ -211,7 +217,7 @@ class Settlement:
     def _add_up(self) -> dict[int, Array]:
         """What each row adds to its rank's counters, by the index of each counter that gains anything."""
         graph, compared, rows = self._graph, self._compared, self._graph.rows
-        added, weights = _own_counters(rows, self._steady), self._weights
+        added, weights = _own_counters(self._columns, self._steady), self._weights
         steady_us = sum(added.get(at, 0) for at in range(len(tally.NAMES))[tally.SPAN["steady_phases_us"]])
         kind = numbered(rows[:, r.GROUP], rows[:, r.OP], np.frexp(rows[:, r.NBYTES])[1], self._synced)
         joined = {
@@ -250,15 +256,15 @@ class Settlement:
         rows[matched, r.FLAGS] |= r.REVIEWED
         if self._sample is None:
             due, kept = self._settle_what_is_sure(unsure)
-            later = r.empty(0)
+            later = r.columns_of([])
         else:
             state.settled = state.counters = state.current
             state.settled_traffic = state.traffic = state.current_traffic
             due, kept, later = self._new, self._rounds_before(self._is_last) == 0, self._sample.later
         state.unmatched += len(np.unique(graph.op[due & graph.missed & ~graph.absent & self._steady]))
         rows[due, r.FLAGS] |= r.COUNTED
-        state.rows, state.arrived = r.packed(rows := r.taken(rows, kept)), [r.packed(later)] if len(later) else []
-        intake.keep_stays(state, rows, later)
+        state.rows, state.arrived = r.packed(own := r.taken(self._columns, kept)), [r.packed(later)]
+        intake.keep_stays(state, own, later)
 
     def _settle_what_is_sure(self, unsure: Mask) -> tuple[Mask, Mask]:
         """Gives the rows that it has settled, and those to keep."""
@@ -332,21 +338,21 @@ class Settlement:
             each.held_by = (*old[:2], weight) if weight >= 0 else (*new, -weight)
 
 
-def _own_counters(rows: Ints, all_steady: Mask) -> dict[int, Array]:
+def _own_counters(rows: Mapping[int, Ints], all_steady: Mask) -> dict[int, Array]:
     """What each row adds that takes no other rank to tell. Waiting for one that is disturbed is not steady."""
-    steady, at, span = ~r.flagged(rows, r.UNSTEADY), tally.AT, tally.SPAN
+    steady, at, span = rows[r.FLAGS] & r.UNSTEADY == 0, tally.AT, tally.SPAN
     added: dict[int, Array] = {}
     singles = {r.STEPS: "steps", r.BATCHES: "batches", r.STALLED_US: "stalled_us", r.IDLE_US: "idle_us"}
     places = {column: at[name] for column, name in {**singles, r.COPY_US: "copy_us"}.items()}
     for name, columns in (("phases_us", r.PHASES), ("lost_us", r.LOST), ("events", r.EVENTS)):
         places.update(zip(range(r.WIDTH)[columns], range(len(tally.NAMES))[span[name]], strict=False))
-    for column in places.keys() & r.used(rows):
-        added[places[column]] = values = rows[:, column]
+    for column in places.keys() & rows.keys():
+        added[places[column]] = values = rows[column]
         if column < r.PHASES.stop:
             added[span["steady_phases_us"].start + column] = values * (
                 all_steady if column == codes.BLOCKED else steady
             )
         elif column in (r.STEPS, r.BATCHES):
             added[at[f"unsteady_{singles[column]}"]] = values * ~steady
-    added[at["calls"]] = r.calls_in(*(rows[:, column] for column in (r.GROUP, r.FLAGS, r.OP, r.CALLS)))
+    added[at["calls"]] = r.calls_in(*(rows[column] for column in (r.GROUP, r.FLAGS, r.OP, r.CALLS)))
     return added

@@ -16,23 +16,22 @@ _GOLDEN = 0.618_033_988_75
 
 
 class Sample(NamedTuple):
-    replayed: Ints
-    skipped: Ints  # one row for all that each rank has in those steps
-    later: Ints  # of steps that some rank has not finished
+    replayed: r.Columns
+    skipped: r.Columns  # one row for all that each rank has in those steps
+    later: r.Columns  # of steps that some rank has not finished
     weights: dict[int, float]  # by step, unless it is 1
 
 
 def sampled(columns: r.Columns, finished: int, begun: int | None) -> Sample | None:
     """All ranks have `finished` the steps before that one, and those up to `begun` are partly replayed already."""
-    added = [column for column in columns if column <= r.WAIT_US]
     order, is_sync = np.argsort(columns[r.RANK], kind="stable"), (columns[r.GROUP] != 0) | (columns[r.ABSENT] > 0)
     closer = order[following(is_sync[order] | (np.diff(columns[r.RANK][order], append=-1) != 0))]
     columns[r.STEP][order] = np.where(is_sync[closer], columns[r.STEP][closer], finished)  # work goes with its sync
     if not (done := columns[r.STEP] < finished).any():
         return None
-    steps = np.unique(columns[r.STEP])
+    steps = np.unique(columns[r.STEP][np.diff(columns[r.STEP], prepend=-1 - r.BY_BATCHES) != 0])
     step = np.searchsorted(steps, columns[r.STEP])
-    lengths_us = np.bincount(step, sum(columns[column] for column in added if column < r.PHASES.stop) + 0 * step)
+    lengths_us = np.bincount(step, time_in(columns))
     is_odd = np.bincount(step, (columns[r.FLAGS] & r.UNSTEADY) + columns[r.STALLS] + columns[r.ABSENT]) > 0
     ordinary = np.flatnonzero((steps < finished) & (begun is None or steps > begun) & ~is_odd)
     is_skipped, weights = np.zeros(len(steps), bool), {}
@@ -45,18 +44,22 @@ def sampled(columns: r.Columns, finished: int, begun: int | None) -> Sample | No
             chosen = alike[int(steps[alike].min() * _GOLDEN % 1 * len(alike))]
             is_skipped[alike], is_skipped[chosen], weights[int(steps[chosen])] = True, False, float(len(alike))
     skipped = is_skipped[step]
-    replayed, later = (r.table_of(columns, np.flatnonzero(among)) for among in (done & ~skipped, ~done))
-    return Sample(replayed, _summed(columns, added, skipped), later, weights)
+    replayed, later = (r.taken(columns, among) for among in (done & ~skipped, ~done))
+    return Sample(replayed, _summed(columns, skipped), later, weights)
 
 
-def _summed(columns: r.Columns, added: list[int], among: Mask) -> Ints:
+def _summed(columns: r.Columns, among: Mask) -> r.Columns:
     rank = np.where(among, columns[r.RANK] + 1, 0)
     ranks = np.flatnonzero(np.bincount(rank)[1:])
-    rows, calls = r.empty(len(ranks)), r.calls_in(columns[r.GROUP], columns[r.FLAGS], columns[r.OP], columns[r.CALLS])
-    for column, values in [*((column, columns[column]) for column in added), (r.CALLS, calls)]:
-        rows[:, column] = np.bincount(rank, values)[ranks + 1]
-    rows[:, r.RANK], rows[:, r.GROUP] = ranks, 1
-    return rows
+    added = {column: values for column, values in columns.items() if column <= r.WAIT_US}
+    added[r.CALLS] = r.calls_in(columns[r.GROUP], columns[r.FLAGS], columns[r.OP], columns[r.CALLS])
+    found = r.taken({r.RANK: ranks, r.GROUP: np.ones_like(ranks)}, np.arange(len(ranks)))
+    found.update({column: np.bincount(rank, values)[ranks + 1].astype(np.int64) for column, values in added.items()})
+    return found
+
+
+def time_in(columns: r.Columns) -> Ints:
+    return sum((values for at, values in columns.items() if at < r.PHASES.stop), np.zeros_like(columns[r.RANK]))
 
 
 def weights_of(rows: Ints, sample: Sample) -> Floats:

@@ -80,13 +80,18 @@ def follows(graph: Graph, among: Mask) -> Mask:
 
 def _walk(graph: Graph, nodes: Ints, times_us: Floats) -> Floats:
     """Moves all ranks on together, each as far as the others allow. `times_us` leave out the waits found here."""
-    rows, op, launches = graph.rows[nodes], graph.op[nodes], graph.launches[nodes]
+    kind, end_us, op, launches = (
+        graph.rows[nodes, r.OP],
+        graph.rows[nodes, r.END_US],
+        graph.op[nodes],
+        graph.launches[nodes],
+    )
     needs = np.where(graph.tied[nodes], op, graph.ops)  # the extra operation is always ready
     missing = np.bincount(op[launches], minlength=graph.ops + 1)
     ready_us = np.full((graph.ops + 1, times_us.shape[1]), -np.inf)
     waited_us = graph.rows[graph.closer[nodes], r.WAIT_US]
     # One that would wait far longer here than it did has shown that it does not wait for all.
-    limit_us = np.where(r.is_one_of(rows[:, r.OP], _ONE_WAY), _FAR_LONGER * waited_us + _SLACK_US, np.inf)
+    limit_us = np.where(r.is_one_of(kind, _ONE_WAY), _FAR_LONGER * waited_us + _SLACK_US, np.inf)
     goes_on = np.diff(graph.rank[nodes], append=-1) == 0
     gaps_us, waits_us = np.diff(times_us, axis=0), np.zeros_like(times_us)
     standing = arriving = np.flatnonzero(np.diff(graph.rank[nodes], prepend=-1))
@@ -97,7 +102,7 @@ def _walk(graph: Graph, nodes: Ints, times_us: Floats) -> Floats:
         free = missing[needs[standing]] == 0
         if not free.any():  # a circle, so one of these edges is none
             free = limit_us[standing] <= (_FAR_LONGER + 1) * _SLACK_US
-            free[rows[standing, r.END_US].argmin()] |= not free.any()
+            free[end_us[standing].argmin()] |= not free.any()
         going = standing[free]
         wait_us = np.maximum(ready_us[needs[going]] - times_us[going], 0)
         if (untied := wait_us[:, 0] > limit_us[going]).any():

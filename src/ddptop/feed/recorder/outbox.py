@@ -1,6 +1,7 @@
 """Makes the digests that a node passes on: its rows since the last one, and what has changed in its ranks' states."""
 
 import zlib
+from operator import sub
 
 from msgspec import Raw
 
@@ -17,6 +18,7 @@ from .. import clocks
 
 _SECOND_US = 1_000_000
 _ENDS = 12
+_UNTOLD_WAIT_US = 100_000  # for a loader; more would look like input that is no loader's
 _USUAL_STATES = ("R", "S", "D")
 
 
@@ -28,6 +30,7 @@ class Outbox:
         self._sent_for: object = None
         self._sent_us = self._routine_turn = 0
         self._situation: object = None
+        self._waits_us: list[int] = []
 
     def take(self, tick: Tick, new: Digest, state: State, is_wanted: bool = False) -> Digest | None:
         """`new` is what the node's own model has just made of the tick. `is_wanted` asks for all changes at once."""
@@ -42,10 +45,19 @@ class Outbox:
         is_due = tick.at_us - self._sent_us > (scale.digest_s(size) - 0.5) * _SECOND_US or tick.at_us < self._sent_us
         if not (is_whole or is_due or stalled or digest.moves):
             return None
-        rows = r.by_rank([r.unpacked(digest.rows)])
-        digest.rows = [r.packed(r.merged(rows, r.has_sync(rows) | (rows[:, codes.BLOCKED] > 0)))] if len(rows) else []
+        if digest.rows:  # only the joining process can tell what a wait without a sync was for
+            rows = r.by_rank(r.columns_of(digest.rows))
+            digest.rows = [r.packed(r.merged(rows, staying=rows[codes.BLOCKED] > 0))]
         digest.ranks, digest.stays_us = sent_for[1], intake.least_stays(digest.stays_us)
-        digest.changes = self._changes(digests.values_of_node(state, tick.node, ranks), is_whole, digest.is_bulk)
+        values = digests.values_of_node(state, tick.node, ranks)
+        waits_us = [sum(loader.tally.wait_us for loader in rank.loaders.values()) for rank in ranks]
+        if is_whole or max(map(sub, waits_us, self._waits_us), default=0) > _UNTOLD_WAIT_US:
+            self._waits_us = waits_us
+        else:
+            del values["tallies"]
+        digest.changes = self._changes(values, is_whole, digest.is_bulk)
+        if digest.is_bulk:
+            digests.set_details_apart(digest)
         # All nodes choose alike, so they have most of these in common.
         digest.ends = [(*key, self._ends[key]) for key in sorted(self._ends, key=hash)[:_ENDS]]
         self.pending, self._ends, self._sent_us = None, {}, tick.at_us
