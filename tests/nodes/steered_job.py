@@ -17,7 +17,7 @@ class Net(nn.Linear):
     def forward(self, inputs):
         time.sleep(0.02)
         if dist.get_rank() == dist.get_world_size() - 1:
-            time.sleep(0.15)  # slow
+            time.sleep(float(os.getenv("SLOW_S", "0.15")))  # slow
         return super().forward(inputs)
 
 

@@ -20,6 +20,7 @@ _HIDES_MUCH = 0.15  # of the wall time; the small losses of any job overlap too
 
 T = TypeVar("T")
 _NEARLY_EVERY_STEP = 0.8
+_ONE_IN = 4  # nodes may have been
 _FEW = 2  # collectives, as at the start and the end
 
 
@@ -125,7 +126,7 @@ def periods(state: State, table: Table) -> tuple[Period, Period]:
         all_us = int(counters[:, SPAN["phases_us"]].sum())
         counters = gpu_idle.sort_launches(pause_kinds.sort_pauses(counters, shares), launches)
         idle_us = (all_us - int(counters[:, SPAN["phases_us"]].sum())) // max(1, len(ranks))
-        return _period(numbers, counters, _Tallies(rows, counters, frozen, is_recent), timed, idle_us)
+        return _period(numbers, counters, _Tallies(rows, counters, frozen, is_recent), timed, idle_us, len(state.nodes))
 
     whole = period(unsorted, False)
     if not state.baselines or not state.baselines[0].keys:
@@ -134,13 +135,15 @@ def periods(state: State, table: Table) -> tuple[Period, Period]:
     return whole, period(recent, True)
 
 
-def _period(numbers: list[int], counters: Ints, tallies: Mapping[int, Tally], timed: bool, idle_us: int) -> Period:
+def _period(
+    numbers: list[int], counters: Ints, tallies: Mapping[int, Tally], timed: bool, idle_us: int, nodes: int
+) -> Period:
     phases_us, steady_us = counters[:, SPAN["phases_us"]], counters[:, SPAN["steady_phases_us"]].sum(axis=1)
     active, wall_us = counters[steady_us > 0], int(phases_us.sum(axis=1).max(initial=0))
     parts = parts_in(counters) if timed else sampled_parts(phases_us)
-    costs = np.maximum(_costs(active, wall_us, timed), 0) if len(active) else np.zeros(causes.COUNT)
+    costs = np.maximum(_costs(active, wall_us, timed, nodes), 0) if len(active) else np.zeros(causes.COUNT)
     costs = np.minimum(costs * _for_all_steps(active), 1) if len(active) and timed else costs
-    shared = _shared_costs(active, wall_us, costs) if len(active) > 1 and timed else np.zeros(causes.COUNT)
+    shared = _shared_costs(active, wall_us, costs, nodes) if len(active) > 1 and timed else np.zeros(causes.COUNT)
     mean = tally_of((-(-active.sum(axis=0) // max(1, len(active)))).tolist(), {})
     return Period(
         numbers,
@@ -165,7 +168,7 @@ def sampled_parts(phases_us: Ints) -> Ints:
     return parts_of(us, us[:, codes.BLOCKED] - least_us[:, codes.BLOCKED])
 
 
-def _costs(counters: Ints, wall_us: int, timed: bool) -> Floats:
+def _costs(counters: Ints, wall_us: int, timed: bool, nodes: int) -> Floats:
     lost_us, totals_us = counters[:, SPAN["lost_us"]], counters[:, SPAN["phases_us"]].sum(axis=1, keepdims=True)
     if not timed:  # no collective is matched, but ranks move in step, so the job loses what the worst of them does
         costs = ratio(lost_us, totals_us).max(axis=0)
@@ -175,8 +178,14 @@ def _costs(counters: Ints, wall_us: int, timed: bool) -> Floats:
         busy_us, steps = totals_us - counters[:, [AT["peer_us"]]], np.maximum(steps, 1)
         costs = 1 - ((busy_us - lost_us) / steps).max(axis=0) / max(1e-9, (busy_us / steps).max())
     else:
-        costs = np.minimum(counters[:, SPAN["lead_us"]].min(axis=0), lost_us.sum(axis=0)).clip(0, wall_us) / wall_us
+        costs = np.minimum(_least(counters[:, SPAN["lead_us"]], nodes), lost_us.sum(axis=0)).clip(0, wall_us) / wall_us
     return np.asarray(costs)
+
+
+def _least(leads_us: Ints, nodes: int) -> Any:
+    """The job gains what its last rank does. A node that was lost or late has missed some of its lead."""
+    place = len(leads_us) * (nodes // _ONE_IN) // max(1, nodes)
+    return np.partition(leads_us, place, axis=0)[place]
 
 
 def _for_all_steps(counters: Ints) -> Floats:
@@ -188,7 +197,7 @@ def _for_all_steps(counters: Ints) -> Floats:
     return np.asarray(1 + max(0, more) * in_each_step * (steps - left_out > left_out))
 
 
-def _shared_costs(counters: Ints, wall_us: int, costs: Floats) -> Floats:
+def _shared_costs(counters: Ints, wall_us: int, costs: Floats, nodes: int) -> Floats:
     """Faults that run side by side on different ranks hide each other, so removing one gives little back.
 
     What removing them all gives beyond that is shared out, by how much of each is hidden.
@@ -196,5 +205,5 @@ def _shared_costs(counters: Ints, wall_us: int, costs: Floats) -> Floats:
     hidden = np.zeros(causes.COUNT)
     hidden[causes.APART] = (counters[:, SPAN["lost_us"]].max(axis=0) / wall_us - costs)[causes.APART]
     hidden[hidden < _HIDES_MUCH] = 0
-    shared = min(hidden.sum(), counters[:, AT["joint_lead_us"]].min() / wall_us - costs[causes.APART].sum())
+    shared = min(hidden.sum(), _least(counters[:, AT["joint_lead_us"]], nodes) / wall_us - costs[causes.APART].sum())
     return hidden * shared / hidden.sum() if shared >= _HIDES_MUCH and np.count_nonzero(hidden) > 1 else hidden * 0

@@ -4,8 +4,6 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-import msgspec
-
 from ..findings import gpu_faults
 from ..findings.diagnose import Diagnosis
 from ..findings.finding import Finding
@@ -29,7 +27,7 @@ Json = dict[str, Any]
 
 
 def dumps(value: object) -> str:
-    return msgspec.json.format(json.dumps(value, allow_nan=False), indent=2)  # json's own indenting is ten times slower
+    return json.dumps(value, indent=2, allow_nan=False)
 
 
 def report(diagnosis: Diagnosis, notices: Sequence[str] = ()) -> Json:
