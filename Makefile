@@ -50,7 +50,7 @@ soak: .venv/ready
 bench: .venv/ready .venv-cuda/ready
 	status=0; for name in overhead hooks modules collector hung_job screen_speed many_ranks long_run html_report gate; do \
 		$(BIN)/python benchmarks/$$name.py || status=1; \
-	done; PATH="$(CURDIR)/.venv-cuda/bin:$$PATH" tests/vgpu/vgpu -n 2 python benchmarks/hooks.py fsdp2 || status=1; \
+	done; PATH="$(CURDIR)/.venv-cuda/bin:$$PATH" tests/vgpu/vgpu -n 2 python benchmarks/hooks.py fsdp2 nccl_all_reduce || status=1; \
 	PATH="$(CURDIR)/.venv-cuda/bin:$$PATH" tests/vgpu/vgpu ddptop run --no-tui -- python benchmarks/gpu_looks.py || status=1; exit $$status
 
 scorecard: .venv/ready

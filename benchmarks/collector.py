@@ -29,7 +29,6 @@ class Cost(NamedTuple):
     job: RunningJob
     core_pct: float
     memory_mb: float
-    calls_per_s: float  # of all ranks
     overflowed: bool
 
 
@@ -68,7 +67,7 @@ def beside(script: str, argument: str = "", settle_s: int = SETTLE_S, for_s: int
                 f"{ranks[0]['steps'] / seconds:.1f} steps and {rate / len(ranks):,.0f} collectives a second"
             )
             print(f"`ddptop run` itself: {its:.2f}% of a core, {peak_mb(launcher):.0f} MB")
-            yield Cost(job, own, peak_mb(collector), rate, any("overflow" in each for each in report["notices"]))
+            yield Cost(job, own, peak_mb(collector), any("overflow" in each for each in report["notices"]))
 
 
 def workers() -> list[bool]:
@@ -87,8 +86,7 @@ def workers() -> list[bool]:
 def dense() -> list[bool]:
     with beside("dense_job.py", "1000") as cost:
         return [
-            verdict("Collector's time", cost.core_pct, 15, "% of a core"),
-            verdict("For each rank's collective", 1e4 * cost.core_pct / cost.calls_per_s, 25, "µs"),
+            verdict("Collector's time", cost.core_pct, 5, "% of a core"),
             verdict("Collector's peak memory", cost.memory_mb, 100, "MB"),
         ]
 

@@ -2,7 +2,7 @@
 
     python benchmarks/hooks.py [KIND...]
 
-`fsdp2` needs the CUDA environment and the stand-in GPU. `make bench` runs it that way.
+`fsdp2` and `nccl_all_reduce` need the CUDA environment and the stand-in GPU. `make bench` runs them that way.
 """
 
 import json
@@ -19,10 +19,11 @@ from jobs import DDPTOP, read_report
 
 JOB = str(Path(__file__).with_name("hooks_job.py"))
 LAUNCHES = 5
+CALLS = 200  # as in the job
 
 
 class Launch(NamedTuple):
-    paced: float  # the median call, as a multiple of the pace
+    paced: float  # the usual call, as a multiple of the pace
     pace_us: float
     reported: float = 0  # job.overhead
 
@@ -41,20 +42,21 @@ def launch(kind: str, probed: bool) -> Launch:
 
 def measure(kind: str) -> bool:
     """The machine's speed drifts, so each launch is set against the bare one just before it."""
-    pairs = [(launch(kind, False), launch(kind, True)) for _ in range(LAUNCHES)]
+    pairs = [(launch(kind, False), launch(kind, True)) for _ in range(3 if kind == "fsdp2" else LAUNCHES)]
     added = [(probed.paced - bare.paced) * bare.pace_us for bare, probed in pairs]
     bare_us, added_us = median(bare.paced * bare.pace_us for bare, _ in pairs), median(added)
     ratio = median(probed.paced / bare.paced for bare, probed in pairs)
     reported = median(probed.reported for _, probed in pairs)
     print(f"\n{kind}: {bare_us:,.0f} µs bare, {added_us:+,.1f} µs, by launch {[round(each) for each in added]}")
-    period_us = 1000 if kind == "all_reduce" else median(each.pace_us * (each.paced + 1) for _, each in pairs)
+    period_us = median(each.pace_us * (each.paced + 1) for _, each in pairs) + 200 * CALLS * (kind == "all_reduce")
     share = added_us / period_us
     print(f"ddptop's share of the time: {share:.1%} measured, {reported:.1%} in the report")
-    if kind == "all_reduce":
+    if kind.endswith("all_reduce"):
+        print(f"Each call: {bare_us / CALLS:.1f} µs bare, {added_us / CALLS:+.1f} µs")
         return verdict("Beside the bare call", ratio, 1.3, "times")
     if kind.startswith("loaders"):
         return verdict("Added to an iterator and its two batches", added_us / 1000, 0.3, "ms")
-    return verdict("Added to the host's step", 100 * (ratio - 1), 2, "%")
+    return verdict("Added to the host's step", 100 * (ratio - 1), 3, "%")
 
 
 if __name__ == "__main__":

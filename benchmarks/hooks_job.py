@@ -6,7 +6,7 @@ import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
-from statistics import median
+from statistics import fmean, median
 
 import torch
 import torch.distributed as dist
@@ -15,12 +15,27 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 MEASURED_S = 3
+CALLS = 200
+FSDP_STEPS = 1600  # by the last of them, the probe looks at the stream as seldom as in a long run
+ON_GPUS = ("fsdp2", "nccl_all_reduce")
 Call = Callable[[], object]
 
 
-def all_reduce() -> Call:
-    tensor = torch.ones(16)
-    return lambda: dist.all_reduce(tensor)
+def all_reduce(device: str = "cpu") -> Call:
+    """A step whose forward pass is nothing but CALLS of them."""
+    tensor = torch.ones(16, device=device)
+
+    class Layers(nn.Linear):
+        def forward(self, *inputs: torch.Tensor) -> torch.Tensor:
+            for _ in range(CALLS):
+                dist.all_reduce(tensor)
+            return tensor
+
+    return Layers(1, 1, device=device)
+
+
+def nccl_all_reduce() -> Call:
+    return all_reduce("cuda")
 
 
 def dtensor() -> Call:
@@ -73,29 +88,30 @@ def pace_us(matrix: torch.Tensor) -> float:
 
 def main(rank: int, kind: str, result: Path, ranks: int) -> None:
     torch.set_num_threads(1)
-    if kind == "fsdp2":
+    if kind in ON_GPUS:
         torch.cuda.set_device(rank)
     dist.init_process_group(
-        "nccl" if kind == "fsdp2" else "gloo", f"file://{result}.store", rank=rank, world_size=ranks
+        "nccl" if kind in ON_GPUS else "gloo", f"file://{result}.store", rank=rank, world_size=ranks
     )
-    nn.Linear(1, 1)(torch.ones(1))  # the probe begins to count
+    if kind.startswith("loaders"):
+        list(DataLoader(range(1)))  # the probe begins to count
     call = iterators(int(kind.partition("-")[2])) if kind.startswith("loaders") else globals()[kind]()
     if ranks == 1:
         pin()
     times_us: list[float] = []
     paces_us, matrix = [], torch.randn(320, 320)
     until = time.monotonic() + MEASURED_S
-    while len(times_us) < 60 if ranks > 1 else time.monotonic() < until:
+    while len(times_us) < FSDP_STEPS if ranks > 1 else time.monotonic() < until:
         began = time.perf_counter_ns()
         call()
         times_us.append((time.perf_counter_ns() - began) / 1000)
         paces_us.append(pace_us(matrix) if kind == "dtensor" else 1)  # a few percent are lost in the core's drift
-        if kind == "all_reduce" and len(times_us) % 50 == 0:  # about 1,000 a second
-            time.sleep(0.048)
-    nn.Linear(1, 1)(torch.ones(1))  # or all that would be tear-down
+        if kind == "all_reduce":  # about 5,000 a second
+            time.sleep(CALLS / 5000)
     if rank == 0:
-        paced = [time_us / pace for time_us, pace in zip(times_us, paces_us, strict=True)][len(times_us) // 4 :]
-        result.write_text(json.dumps({"paced": median(paced), "pace_us": median(paces_us)}))
+        paced = [time_us / pace for time_us, pace in zip(times_us, paces_us, strict=True)][len(times_us) // 2 :]
+        means = [fmean(paced[at : at + 16]) for at in range(0, len(paced) - 15, 16)]  # one step of 16 is timed in full
+        result.write_text(json.dumps({"paced": median(means), "pace_us": median(paces_us)}))
     dist.destroy_process_group()
 
 

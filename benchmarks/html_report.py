@@ -26,8 +26,10 @@ from ddptop.export.html.from_recording import course_of
 from ddptop.export.html.page import page
 from ddptop.feed.cursor import Cursor
 from ddptop.feed.opening import open_recording
+from ddptop.feed.recorder.recorder import Recorder
 from ddptop.findings.diagnose import diagnose
 from ddptop.job.incidents import KEPT
+from ddptop.job.model import Model
 from ddptop.job.state import table_of, values_of
 from ddptop.job.tally import NAMES, SPAN
 from ddptop.job.totals import Incident
@@ -55,9 +57,9 @@ def generate(folder: Path, ranks: int) -> None:
     nodes = ranks // RANKS_PER_NODE
     for index in range(nodes):
         node = GeneratedNode(index, nodes, ranks * 3 // 4 + 5, mesh=True)
-        writer = Writer(folder, node.name, max_bytes=1 << 40)
+        recorder = Recorder(writer := Writer(folder, node.name, max_bytes=1 << 40), Model())
         for tick in node.ticks(FOLDED_S, START_US + (DAY_S - FOLDED_S) * 1_000_000):
-            writer.write(tick)
+            recorder.take(tick)
         writer.close(60)
     (cursor := Cursor(open_recording(folder))).seek_end()
     last, rng = cursor._feed.merge.checkpoint(), np.random.default_rng(0)
@@ -121,7 +123,7 @@ def main() -> int:
             draft.rename(folder)
         began, path = cpu_s(psutil.Process()), folder.with_suffix(".html")
         subprocess.run([*DDPTOP, "export", folder, "--format", "html", "-o", path], check=True)
-        print(f"Exporting takes {cpu_s(psutil.Process()) - began:.0f} s of processor time.")
+        quick = verdict("Processor time for the export", cpu_s(psutil.Process()) - began, 10, "s")
         print(f"Filling the page from readings takes {filling_s(folder):.2f} s of it.")
         pairs = [(exit_s(scratch, False), exit_s(scratch, True)) for _ in range(EXITS)]
         without_s, with_s = map(median, zip(*pairs, strict=True))
@@ -135,7 +137,7 @@ def main() -> int:
                 tab.close()
         met = verdict("Size", path.stat().st_size / 1e6, 5, "MB")
         what = f"From opening to the first frame with all charts (slowest of 5: {max(opening_s):.2f} s)"
-        return 0 if verdict(what, median(opening_s), 2, "s") and met else 1
+        return 0 if verdict(what, median(opening_s), 2, "s") and met and quick else 1
 
 
 if __name__ == "__main__":

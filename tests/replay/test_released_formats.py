@@ -16,6 +16,7 @@ from ddptop.present.report_json import report
 NAMES = ["format-1", *(f"format-1.0/{each}" for each in ("plain", "killed", "thinned", "two-nodes"))]
 NAMES += [f"format-2.0/{each}" for each in ("plain", "killed", "thinned", "two-nodes", "cuda")]
 NAMES += [f"format-2.1/{each}" for each in ("pauses", "stalls", "leak")]
+NAMES += [f"format-2.2/{each}" for each in ("cuda", "two-nodes")]
 _WITHOUT_TORCH = "import sys; sys.modules.update(torch=None, pynvml=None); from ddptop.cli.main import main; main()"
 # A later model may draw the line between waiting and transfer a little differently, and predict another cost.
 _ESTIMATES = {
@@ -38,7 +39,7 @@ def released(name):
 def assert_holds(found, wanted, name=""):
     """Fields may be added, and sentences reworded."""
     if isinstance(wanted, dict):
-        for key in wanted.keys() - {"summary", "fix"}:
+        for key in wanted.keys() - {"summary", "fix", "overhead"}:  # the last was a guess from constants
             assert_holds(found[key], wanted[key], key)
     elif isinstance(wanted, list):
         for pair in zip(found, wanted, strict=True):
@@ -88,7 +89,7 @@ def test_thinned_time_has_its_totals_and_its_finding(name, summaries):
 
 
 @pytest.mark.parametrize(
-    "name", ["format-1.0/plain", "format-1.0/two-nodes", "format-2.0/plain", "format-2.0/cuda", *NAMES[-3:]]
+    "name", ["format-1.0/plain", "format-1.0/two-nodes", "format-2.0/plain", "format-2.0/cuda", *NAMES[-5:]]
 )
 def test_its_states_alone_give_those_figures_too(name, monkeypatch):
     monkeypatch.setattr("ddptop.feed.summaries._REBUILT_US", 0)

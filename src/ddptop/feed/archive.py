@@ -10,6 +10,7 @@ from typing import Protocol
 from msgspec import Struct
 
 from ..job.model import Model
+from ..job.time_series import Outline
 from ..wire.samples import Tick
 
 FOREVER_US = 1 << 62
@@ -52,6 +53,10 @@ class Archive(ABC):
     @abstractmethod
     def feed_before(self, at_us: int, with_incidents: bool = True) -> Feed:
         """Its model stands at `at_us` or earlier, or as early as any does."""
+
+    def outline_before(self, at_us: int) -> Outline | None:
+        """Of the latest summary by then, if there is one on disk that is not of format 1."""
+        return None
 
     def whole_from_us(self) -> int:
         """Ticks up to this time have been thinned away, and only summaries tell of them."""

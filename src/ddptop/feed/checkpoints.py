@@ -6,6 +6,7 @@ from typing import NamedTuple
 import msgspec
 
 from ..job.scale import checkpoint_s
+from ..job.time_series import Outline
 from ..job.totals import Incident
 from ..recording.attempts import Members
 from ..recording.codec import MAX_SUMMARY_BYTES, pack, unpack
@@ -34,6 +35,10 @@ class _Saved(msgspec.Struct):
     taken_us: dict[str, int]
     partial: bool = False
     incomplete: set[str] = set()
+
+
+class _Outlined(msgspec.Struct):
+    state: Outline
 
 
 def _read(packed: bytes) -> Checkpoint:
@@ -65,6 +70,10 @@ class Checkpoints:
         if start and (kept is None or kept.at_us < start[0]) and start[1].offsets_us.keys() == self._members.keys():
             return Merge(start[1], self._summaries.incidents(start[0]) if with_incidents else ())
         return kept and Merge(_read(kept.packed), kept.incidents)
+
+    def outline_before(self, at_us: int) -> Outline | None:
+        is_saved = self._saved[0] and not (self._kept and self._saved[0] < self._kept[0].at_us <= at_us)
+        return found.state if is_saved and (found := self._summaries.latest(at_us, _Outlined)) else None
 
     def incident_times(self) -> list[IncidentTime]:
         return self._summaries.incident_times() if self._saved[0] else []

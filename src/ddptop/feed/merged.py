@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 
 from ..job.model import Model
 from ..job.state import State
+from ..job.time_series import Outline
 from ..job.totals import Incident
 from ..recording.attempts import Members
 from ..recording.codec import MAX_SUMMARY_BYTES, pack, unpack
@@ -92,6 +93,9 @@ class Merged(Archive):
         if self._late_start is not None and not (merge and merge.partial):
             return Merge(unpack(self._late_start[0], Checkpoint, MAX_SUMMARY_BYTES), self._late_start[1])
         return merge or Merge(Checkpoint(State(attempt=self._attempt), self._offsets_us, {}))
+
+    def outline_before(self, at_us: int) -> Outline | None:
+        return None if self._late_start else self.checkpoints.outline_before(at_us)
 
     def whole_from_us(self) -> int:
         return 0 if self._late_start else self._thinned_us

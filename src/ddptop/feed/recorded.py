@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from ..job.model import Model
+from ..job.time_series import Outline
 from ..recording.reader import Recording
 from ..wire.samples import Tick
 from .archive import Archive, Feed, IncidentTime, PlainFeed
@@ -34,6 +35,9 @@ class Recorded(Archive):
         start = self._summaries.start_for(at_us, self.whole_from_us(), unpack_state, lambda state: state)
         past = self._summaries.incidents(start[0]) if start and with_incidents else ()
         return PlainFeed(Model(start and start[1], past), self.ticks)
+
+    def outline_before(self, at_us: int) -> Outline | None:
+        return self._summaries.latest(at_us, Outline)
 
     def whole_from_us(self) -> int:
         return self._recording.thinned_until_us(*self._key) or 0

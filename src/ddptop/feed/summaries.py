@@ -14,7 +14,7 @@ from ..recording import format_1
 from ..recording.codec import MAX_SUMMARY_BYTES, Damaged, decode, encode, unpack
 from ..recording.reader import Recording
 from ..recording.remasking import remasked
-from ..wire.debug import dropped
+from ..wire.debug import dropped, ignoring
 from .archive import IncidentTime
 
 T = TypeVar("T")
@@ -57,6 +57,13 @@ class Summaries:
             except Damaged:
                 dropped()
                 continue
+
+    def latest(self, at_us: int, kind: type[T]) -> T | None:
+        """Only the fields that this type has."""
+        with ignoring(Damaged):
+            if (summary := self._recording.summary(*self._key, at_us)) is not None:
+                return unpack(summary[1], kind, MAX_SUMMARY_BYTES)
+        return None
 
     def start_for(
         self, at_us: int, thinned_us: int, read: Callable[[bytes], T], state_of: Callable[[T], State]

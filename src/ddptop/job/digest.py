@@ -68,7 +68,7 @@ ROUTINE = frozenset(
     {
         "node_state", "usage", "series", "allocator_mb", "regions", "stream_averages", "loaders", "files", "pauses",
         "host_lines", "items_per_step", "padding", "gpu_memory", "outside_torch_mb", "activity", "moved_us", "turns",
-        "alive_us", "worked_us", "total_us", "untrained", "last_op", "launch_shares",
+        "alive_us", "worked_us", "total_us", "untrained", "last_op", "launch_shares", "probe_share",
     }
 )  # fmt: skip
 KINDS: dict[str, Any] = {

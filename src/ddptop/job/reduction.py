@@ -159,6 +159,7 @@ def _fold_present(rank: RankState, tick: RankTick, at_us: int) -> None:
     if tick.death is not None:
         rank.death, rank.died_us = tick.death, at_us - tick.death.age_us
     rank.modules, rank.work = tick.modules or rank.modules, tick.work or rank.work
+    rank.probe_share = rank.probe_share if tick.probe_share is None else tick.probe_share
     rank.activity = tick.activity or rank.activity
     rank.host_lines = tick.host_lines or rank.host_lines
     rank.items_per_step = tick.items_per_step or rank.items_per_step

@@ -120,6 +120,7 @@ class Rank(Struct, frozen=True, gc=False):
     work: Work | None
     items_per_step: float | None
     padding: float | None
+    probe_share: float | None
     threads: list[BusyThread]
     gil_wait: float
     trains: bool
@@ -375,6 +376,7 @@ def _rank(
         work=rank.work,
         items_per_step=rank.items_per_step,
         padding=rank.padding,
+        probe_share=rank.probe_share,
         threads=rank.threads,
         gil_wait=rank.gil_wait,
         trains=trains,

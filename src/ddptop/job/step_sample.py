@@ -11,7 +11,7 @@ from . import rows as r
 from .arrays import Floats, Ints, Mask, following
 
 ROWS = 40_000  # of ordinary steps, in one settlement
-_LONG = 1.1  # times the median step
+_LONG = 1.1  # times a quick step
 _GOLDEN = 0.618_033_988_75
 
 
@@ -37,7 +37,7 @@ def sampled(columns: r.Columns, finished: int, begun: int | None) -> Sample | No
     is_skipped, weights = np.zeros(len(steps), bool), {}
     if len(ordinary):
         ordinary = ordinary[np.argsort(lengths_us[ordinary], kind="stable")]
-        ordinary = ordinary[lengths_us[ordinary] <= _LONG * lengths_us[ordinary[(len(ordinary) - 1) // 2]]]
+        ordinary = ordinary[lengths_us[ordinary] <= _LONG * lengths_us[ordinary[(len(ordinary) - 1) // 4]]]
         count = max(1, ROWS * len(ordinary) // int(np.bincount(step)[ordinary].sum()))
         # Each stands for those of about its length, and is drawn so that no rhythm of the job's is favoured.
         for alike in np.array_split(ordinary, min(count, len(ordinary))):

@@ -7,13 +7,15 @@ from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
+from msgspec import Raw, Struct, field, msgpack
 
+from ..wire.samples import Volume
 from . import pause_kinds
 from .arrays import Floats, Ints
 from .periods import sampled_parts
 from .scale import beat_s
 from .snapshot import Snapshot
-from .state import values_of
+from .state import CACHE_VERSION, values_of
 from .tally import NAMES, SPAN, Parts, parts_in
 from .throughput import readers
 from .totals import Table
@@ -34,6 +36,25 @@ class _Reading(NamedTuple):
     batches: int = 0  # until it makes a step
     total_us: int = 0
     step_times_us: tuple[int, ...] = ()
+
+
+class _Counts(Struct, gc=False):
+    steps: int = 0
+    batches: int = 0
+    volume: Volume | None = None
+
+
+class Outline(Struct):
+    """The few fields of a summary that make a reading. Those of a large job are read ten times as fast as all."""
+
+    cache: int
+    at_us: int
+    attempt: int = 0
+    nodes: dict[str, Raw] = {}
+    ranks: dict[int, _Counts] = {}
+    counters: Table = field(default_factory=Table)
+    current: Raw = field(default_factory=Raw)  # of the cache
+    step_times_us: list[int] = []
 
 
 class Slices(NamedTuple):
@@ -74,6 +95,20 @@ class TimeSeries:
             self.pause_us = (snapshot.at_us - self._readings[0].at_us) // len(self._readings)
         return True
 
+    def note_outline(self, outline: Outline, final: Snapshot) -> None:
+        """In order of time, for a run that has ended in `final`."""
+        is_new = not self._readings or outline.at_us > self._readings[-1].at_us
+        if (outline.attempt, len(outline.nodes)) != _view(final) or not (is_new and outline.ranks):
+            return
+        has_cache = outline.cache == CACHE_VERSION and len(outline.current)
+        table = msgpack.decode(outline.current, type=Table) if has_cache else outline.counters
+        lowest, ranks = outline.ranks[number := min(outline.ranks)], outline.ranks
+        own = [ranks[rank.number].volume for rank in readers(final) if rank.number in ranks and not final.unseen]
+        total_us = int(values_of(table, [number], NAMES[SPAN["phases_us"]]).sum())
+        counts = (lowest.steps, 0 if lowest.steps else lowest.batches, total_us, tuple(outline.step_times_us))
+        self._readings.append(_Reading(outline.at_us, _needed(table), _volume(own), *counts))
+        self._view = _view(final)
+
     def copy(self) -> TimeSeries:
         """For another thread to read, while this one goes on."""
         other = copy.copy(self)
@@ -102,16 +137,23 @@ def _read(snapshot: Snapshot) -> _Reading:
     if not snapshot.ranks:
         return _Reading(snapshot.at_us)
     lowest, table = snapshot.ranks[min(snapshot.ranks)], snapshot.counters
-    volumes = [rank.life.volume for rank in readers(snapshot) if rank.life.volume and not snapshot.unseen]
     return _Reading(
         snapshot.at_us,
-        Table(table.keys, {name: column for name, column in table.columns.items() if name.startswith(_NEEDED)}),
-        (sum(volume.samples for volume in volumes), sum(volume.tokens for volume in volumes)),
+        _needed(table),
+        _volume([rank.life.volume for rank in readers(snapshot) if not snapshot.unseen]),
         lowest.steps if lowest.batches is None else 0,
         lowest.batches or 0,
         snapshot.whole.parts[lowest.number].total,
         tuple(snapshot.step_times_us),
     )
+
+
+def _needed(table: Table) -> Table:
+    return Table(table.keys, {name: column for name, column in table.columns.items() if name.startswith(_NEEDED)})
+
+
+def _volume(every: list[Volume | None]) -> tuple[int, int]:
+    return sum(volume.samples for volume in every if volume), sum(volume.tokens for volume in every if volume)
 
 
 def _parts_us(readings: list[_Reading], final: Snapshot) -> Ints:

@@ -145,6 +145,7 @@ class RankTotals(Record):
     idle_us: int = 0  # in long waits for work, which are in no span
     untrained: tuple[int, int] = (0, 0)  # its batches and its time before the first call of a model
     has_computed: bool = False
+    probe_share: float | None = None
     gpu_memory: s.GpuMemory | None = None
     outside_torch_mb: tuple[int | None, int | None] | None = None  # on its GPU: its own, and other processes'
 

@@ -37,7 +37,12 @@ def update_waits(state: State, groups: Groups) -> None:
         if now is None or now.phase in codes.DATA_PHASES:
             continue
         if now.phase == codes.BLOCKED and now.sync and now.sync.op != "wait":
-            rank.waiting = now.sync
+            # Of collectives that were only counted, the probe knows the latest, and the flight recorder the one.
+            is_untimed = rank.flight and rank.stream and rank.stream.busy and not rank.stream.called_at
+            earlier = [each for each in rank.flight if each.group == now.sync.group] if is_untimed else ()
+            rank.waiting = (
+                earlier[0] if earlier and earlier[0].seq < now.sync.seq and not now.sync.message else now.sync
+            )
         elif rank.flight:
             rank.waiting = rank.flight[0]
         elif now.phase == codes.BLOCKED:

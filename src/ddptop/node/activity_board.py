@@ -33,12 +33,14 @@ class _Posted:
     makes_groups_at: Frame | None = None
     own_collectives: OwnCollectives | None = None
     other_thread: OtherThread | None = None
+    probe_share: float | None = None
 
 
 class ActivityBoard:
     def __init__(self) -> None:
         self._posted: _Posted | None = None
         self._told: Activity | None = None
+        self._told_share: float | None = None
 
     def take(self, posted: Any) -> None:
         """Raises DamagedRing."""
@@ -49,6 +51,8 @@ class ActivityBoard:
         if posted is None:
             return
         tick.readings.update({names.THREADS: posted.threads, names.PROCESS_GROUPS: posted.process_groups})
+        if posted.probe_share is not None and (share := float(f"{posted.probe_share:.2g}")) != self._told_share:
+            tick.probe_share = self._told_share = share
         places = sources.placed(posted.starts_threads_at), sources.placed(posted.makes_groups_at)
         found = Activity([_placed(runs, sources, loop) for runs in posted.runs], *places)
         if own := posted.own_collectives:

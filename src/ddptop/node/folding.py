@@ -6,23 +6,34 @@ stay, from which the transfers are found. For a group that lies within the node,
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable
+from dataclasses import dataclass
 from itertools import zip_longest
+from typing import NamedTuple
 
 from ..wire import codes
 from ..wire.samples import Group, RankTick, Span, Sync
 
-_DENSE = 16  # a group is folded once it has had so many collectives between two cuts
-_CUT_EVERY = 1024  # of a group's sequence numbers, in loops that have no other cut
-_FOLDED_OPS = frozenset({"all_reduce", "all_gather", "reduce_scatter", "all_to_all"})
+CUT_EVERY = 1024  # of a group's sequence numbers, in loops that have no other cut
+AT_ONCE_US = 500  # between a launch and its wait, in a call that blocks
 
 
-class _Run:
-    """One group's collectives since the last cut."""
+@dataclass
+class Calls:
+    """Some collectives of one group."""
 
-    def __init__(self, sync: Sync) -> None:
-        self.sync = sync
-        self.stays_us: list[int] = []
-        self.nbytes = 0
+    sync: Sync  # the last
+    stays_us: list[int]
+    nbytes: int = 0
+
+
+class Stretch(NamedTuple):
+    """Many spans in a row that end in collectives of folded groups, with no cut or pause among them."""
+
+    own_us: tuple[int, ...]
+    calls: list[Calls]
+    entered: list[Sync]
+    inferences: int
+    total_us: int
 
 
 class Folder:
@@ -30,9 +41,9 @@ class Folder:
 
     def __init__(self) -> None:
         self.entered: dict[int, Sync] = {}  # the latest of each group that is folded
-        self._dense: set[int] = set()
+        self.dense: set[int] = set()
         self._counts: Counter[int] = Counter()
-        self._runs: dict[int, _Run] = {}
+        self._runs: dict[int, Calls] = {}  # since the last cut
         self._own: list[tuple[int, ...]] = []  # the durations that are held back
         self._flags = self._inferences = 0
 
@@ -41,12 +52,12 @@ class Folder:
         us, steps, batches, sync, loader, _, _, flags, _, _, inferences = span
         if sync is None and not (steps or batches or loader >= 0 or flags & codes.MERGED):
             return [*self._own_span(), span]  # a pause keeps its place, but is no cut, as the other ranks have none
-        if sync is None or sync.op not in _FOLDED_OPS or steps or batches or loader >= 0 or flags & codes.MERGED:
+        if sync is None or sync.op not in codes.FOLDED_OPS or steps or batches or loader >= 0 or flags & codes.MERGED:
             return [*self.cut(), span]
-        if sync.group not in self._dense:
+        if sync.group not in self.dense:
             self._counts[sync.group] += not flags & codes.LAUNCH
-            if self._counts[sync.group] >= _DENSE:
-                self._dense.add(sync.group)
+            if self._counts[sync.group] >= codes.DENSE:
+                self.dense.add(sync.group)
             return [*self._flush(), span]
         done = []
         if _is_pause(us):
@@ -60,11 +71,22 @@ class Folder:
             self._own.append(us)
             return done
         self._own.append(_own_time(us))
-        run = self._runs.get(sync.group) or self._runs.setdefault(sync.group, _Run(sync))
+        run = self._runs.get(sync.group) or self._runs.setdefault(sync.group, Calls(sync, []))
         run.sync = sync
         run.nbytes += sync.nbytes
         run.stays_us.append(us[codes.BLOCKED] if len(us) > codes.BLOCKED else 0)
-        return done if sync.seq % _CUT_EVERY else done + self._flush()
+        return done if sync.seq % CUT_EVERY else done + self._flush()
+
+    def take_stretch(self, stretch: Stretch) -> None:
+        """As `take` would each of its spans."""
+        self._own.append(stretch.own_us)
+        self._inferences += stretch.inferences
+        for sync in stretch.entered:
+            self.entered[sync.group] = max(self.entered.get(sync.group, sync), sync, key=lambda each: each.seq)
+        for calls in stretch.calls:
+            run = self._runs.setdefault(calls.sync.group, Calls(calls.sync, []))
+            run.sync, run.nbytes = calls.sync, run.nbytes + calls.nbytes
+            run.stays_us += calls.stays_us
 
     def cut(self) -> list[Span]:
         self._counts.clear()
@@ -122,4 +144,7 @@ def _own_time(us: tuple[int, ...]) -> tuple[int, ...]:
 
 
 def _added(durations: list[tuple[int, ...]]) -> tuple[int, ...]:
-    return tuple(map(sum, zip_longest(*durations, fillvalue=0)))
+    us = list(map(sum, zip_longest(*durations, fillvalue=0)))
+    while len(us) > 1 and not us[-1]:
+        us.pop()
+    return tuple(us)

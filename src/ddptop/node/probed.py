@@ -29,9 +29,9 @@ from ..wire.samples import (
     Volume,
 )
 from ..wire.text import printable
-from . import deaths
+from . import deaths, dense_records
 from .activity_board import ActivityBoard
-from .folding import Folder
+from .folding import AT_ONCE_US, Folder
 from .inside_steps import InsideSteps
 from .posted import Claims, Device, LoaderQueues, Queues, Site, convert
 from .process import RankProcess
@@ -39,9 +39,8 @@ from .suspensions import Suspensions
 from .timed_modules import RegionReader, aged
 from .workers import Loader
 
-_UNREAD_AT_MOST = ring.RANK.capacity // 64
+_UNREAD_AT_MOST = ring.RANK.capacity // 8
 _FRESH_NS = (300_000_000, 1_500_000_000)
-_AT_ONCE_US = 500
 _LONG_IN_A_CALL_US = 300_000
 _INTO_A_STALL_NS = 200_000_000
 _STARVED_US = 80_000
@@ -286,8 +285,15 @@ class ProbedRank(RankProcess):
         self.close()
 
     def _take_records(self) -> None:
-        for record in self.ring.take(self._slot) if self.ring and self._slot else ():
-            self._take_record(record)
+        data = self.ring.take(self._slot) if self.ring and self._slot else b""
+        dense = set() if self.input_stall or self._suspensions.are_recent() else self._folding.dense
+        for record, stretch in dense_records.pieces(data, self._last, dense):
+            if stretch is None:
+                self._take_record(record)
+            else:
+                self._keep(None)
+                self._folding.take_stretch(stretch)
+                self._last, self._step_us = record, self._step_us + stretch.total_us
 
     def _take_record(self, record: tuple[int, ...]) -> None:
         last, self._last = self._last, record
@@ -408,7 +414,7 @@ def _waits_at_once(launch: Span, span: Span) -> bool:
     if span.sync != launch.sync or span.flags != launch.flags & ~codes.LAUNCH:
         return False
     between_us = sum(span.us) - sum(span.us[codes.BLOCKED : codes.BLOCKED + 1])
-    return not (span.steps or span.batches) and between_us < _AT_ONCE_US + sum(launch.us) // 20
+    return not (span.steps or span.batches) and between_us < AT_ONCE_US + sum(launch.us) // 20
 
 
 def _durations(totals_ns: Any, earlier_ns: Any) -> tuple[int, ...]:

@@ -28,6 +28,10 @@ class Suspensions:
             self._stretches.append([now_ns, now_ns])
         self._looked_ns, self._busy_ns, self._is_stopped = now_ns, busy_ns, job_is_stopped
 
+    def are_recent(self) -> bool:
+        """Whether a span that is read now may have some."""
+        return bool(self._stretches) and time.monotonic_ns() - self._stretches[-1][1] < _GAP_NS + _SLACK_NS
+
     def within_ns(self, start_ns: int, end_ns: int) -> int:
         """How much of a stretch in which a rank did nothing new was suspended. A rank that went on was not."""
         return sum(

@@ -39,7 +39,7 @@ class Worker(Process):
             self.since_ns, self.state, _ = slot
             if self.inspection is None:
                 self.inspection = msgspec.convert(self.ring.news(ring.FACTS), _Inspection | None)
-            return self.ring.take(slot)
+            return list(ring.WORKER.record.iter_unpack(self.ring.take(slot)))
         except (ring.DamagedRing, msgspec.ValidationError):
             dropped()
             self.state = codes.UNKNOWN

@@ -13,6 +13,7 @@ from ..wire import ring
 from . import inference_runs, private
 from .guard import RAISED, guarded, wrap
 from .imports import after_import
+from .meter import meter
 from .private import Target
 from .rank import rank
 from .responder import calling_line
@@ -99,5 +100,6 @@ def post() -> None:
         "own_collectives": top and {"where": top, "calls": calls[top], "nbytes": sizes[top]},
         "other_thread": _state.shared,
         "steps": rank.steps or rank.batches,
+        "probe_share": meter.share(),
     }
     rank.ring.post(ring.ACTIVITY, posted)

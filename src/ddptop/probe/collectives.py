@@ -15,8 +15,8 @@ import torch
 
 from ..wire.codes import BLOCKED, COMPUTE_PHASES, FORWARD, HOST, JOINED, LAUNCH, OPS
 from ..wire.runtime import INJECTED_VARIABLE
-from . import activity, groups, private, side_streams
-from .cuda_clock import Capture
+from . import activity, dense, groups, private, side_streams
+from .cuda_clock import Capture, CudaClock
 from .guard import RAISED, wrap
 from .private import Target
 from .rank import rank, whole_number
@@ -25,7 +25,8 @@ from .timer import NO_SYNC, SyncFields
 
 Args = tuple[Any, ...]
 
-Launch = tuple[int, Any, groups.Group, int]  # the phase to go back to, the group twice, and its seq before
+# The phase to go back to, or None if the call is not timed; the group twice; and its seq before.
+Launch = tuple[int | None, Any, groups.Group, int]
 
 _RENDEZVOUS, _SEND, _RECV, _WAIT = map(OPS.index, ("rendezvous", "send", "recv", "wait"))
 _launched: weakref.WeakKeyDictionary[Any, list[SyncFields]] = weakref.WeakKeyDictionary()  # by work
@@ -54,7 +55,7 @@ def install() -> None:
     wrap(feature, private.START_BATCH, lambda args, kwargs: can_block() or None, _begin_batch)
     wrap(feature, private.END_BATCH, lambda args, kwargs: _batched.pop() if _batched else None, _end_batch)
     wrap(feature, Target("torch.distributed", "init_process_group"), _enter_rendezvous, _leave_rendezvous)
-    side_streams.install(can_block, enter, leave)
+    side_streams.install(can_block, _wait, leave)
 
 
 def can_block() -> bool:
@@ -75,12 +76,19 @@ def enter(sync: SyncFields) -> int:
     return phase
 
 
+def _wait(sync: SyncFields) -> int | None:
+    """As `enter`, but None where there is nothing to leave."""
+    return None if isinstance(rank.clock, CudaClock) and dense.only_counts(sync, rank.clock) else enter(sync)
+
+
 def leave(phase: int, result: object) -> None:
     rank.end_span(phase, result is not RAISED)
 
 
-def begin_launch(op: int, process_group: Any, tensors: Any, peer: int = -1, tag: int = 0) -> Launch | None:
-    """A send's or a receive's `peer` is its rank within the group."""
+def begin_launch(
+    op: int, process_group: Any, tensors: Any, peer: int = -1, tag: int = 0, waits: bool = False
+) -> Launch | None:
+    """A message's `peer` is its rank within the group. If it `waits`, the current stream does at once."""
     is_message = op in _MESSAGES
     if not can_block():
         if is_message:
@@ -110,10 +118,17 @@ def begin_launch(op: int, process_group: Any, tensors: Any, peer: int = -1, tag:
     else:
         _miscounted.add(process_group)
         sync = (group.key, -1, op, nbytes, 0)
-    if is_message or rank.phase == FORWARD:
+    if (is_message or rank.phase == FORWARD) and "model_parallel" not in rank.facts:
         rank.note("model_parallel", True)
     if Capture.depth:  # its replays will pass every hook by
         group.note_untimed()
+    if not isinstance(clock := rank.clock, CudaClock):
+        return enter(sync), process_group, group, seq
+    if waits and clock.current_stream_id() == clock.stream.stream_id:
+        return _wait(sync), process_group, group, seq
+    if dense.is_dense(sync) and not _batched:  # its launch only enqueues it
+        rank.set_sync(sync)
+        return None, process_group, group, seq
     return enter(sync), process_group, group, seq
 
 
@@ -137,21 +152,25 @@ def begin_wait(syncs: list[SyncFields]) -> int | None:
     for sync in syncs[:-1]:
         rank.set_sync(sync)
         rank.end_span(rank.phase, JOINED)
-    return enter(syncs[-1])
+    return _wait(syncs[-1]) if len(syncs) == 1 else enter(syncs[-1])
 
 
 def _enter_launch(op: int, args: Args, kwargs: dict[str, Any]) -> tuple[Launch, bool] | None:
     if op in _MESSAGES and len(args) > 3:
         launch = begin_launch(op, args[0], args[1], args[2], args[3])
         return launch and (launch, False)
-    launch = begin_launch(op, args[0], args[1] if len(args) > 1 else ())
-    return launch and (launch, private.waits_at_once(sys._getframe(2), kwargs.get("opts", args[-1])))
+    waits = private.waits_at_once(sys._getframe(2), kwargs.get("opts", args[-1]))
+    launch = begin_launch(op, args[0], args[1] if len(args) > 1 else (), -1, 0, waits and not _batched)
+    return launch and (launch, waits)
 
 
 def _leave_launch(token: tuple[Launch, bool], work: Any) -> None:
     launch, waits_at_once = token
     phase, is_work = launch[0], work is not None and work is not RAISED
     count_launch(launch)
+    if phase is None:
+        _leave_untimed(work, waits_at_once)
+        return
     if rank.clock is not None and (is_work or (work is None and rank.sync[2] != _BARRIER)):
         rank.note_enqueued()
     if waits_at_once and type(work) is _WORK and not _batched and rank.clock is None:
@@ -167,6 +186,15 @@ def _leave_launch(token: tuple[Launch, bool], work: Any) -> None:
         rank.end_span(phase, LAUNCH)
     else:  # NCCL ran it on the current stream, and there will be no wait()
         leave(phase, work)
+
+
+def _leave_untimed(work: Any, has_waited: bool) -> None:
+    if work is None:
+        if not side_streams.defer(rank.sync) and not has_waited and (phase := _wait(rank.sync)) is not None:
+            rank.note_enqueued()  # native code ran it on this stream
+            leave(phase, None)
+    elif work is not RAISED:
+        _launched[work], _unwaited[0] = [rank.sync], rank.sync
 
 
 def _begin_batch(token: bool, result: object) -> None:

@@ -27,6 +27,7 @@ from .inference_runs import state as runs
 from .inspection import plan
 from .layers import schedule
 from .loop import begin_run, count_backward, loop, note_loss, take_batch
+from .meter import meter
 from .modules import INNER, in_nested_forward, wrap_modules
 from .rank import rank
 from .responder import calling_line, frames_of, outside_torch
@@ -152,6 +153,7 @@ def _enter_forward(model: int, module: Any, args: Args, kwargs: object) -> Token
             return None
         _meet_model(model, module)
     _state.forwards += 1
+    meter.turn(rank.steps or rank.batches)
     if _state.forwards == _state.next_count[0]:
         _count_untimed()
         _check_switches()

@@ -16,7 +16,7 @@ import torch
 
 from ..wire.codes import BACKWARD, BLOCKED, COMPUTE_PHASES, FORWARD, GPU_WORK, HOST
 from ..wire.debug import dropped
-from . import guard
+from . import guard, private
 from .timer import Close, Site, SyncFields, Tell, Timer
 
 MAX_PENDING = 4096
@@ -33,12 +33,16 @@ _FIRST_WATCHES, _WATCHES = 16, 64
 _QUICK_CALL_NS, _SHARED_MARK_NS, _QUICK_MARKS = 400_000, 2_000_000, 16
 _LATE_LOOK_NS = 20_000_000  # a look says nothing of what was longer ago than this, unless the work is long
 
+_BEHIND_NS = 300_000  # a device that is later than this at a mark does not keep up with its host
+_COUNTED_FOR_NS = 3_000_000  # between two marks, while collectives are only counted
+_FADE = 1 / 64
+
 _AROUND_CALLS = (FORWARD, HOST)
 
 _Note = tuple[Any, int, Tell, object]  # its event, when the host passed it, whom to tell and about what
 # Its event, the phase that it ends, the phase that counts until the host passed it, when that was, and what it carries.
-# The last is when the host passed the latest mark that was left out before it, or 0.
-_Mark = tuple[Any, int, int, int, Close | None, SyncFields, Site | None, list[_Note], int]
+# Then when the host passed the latest mark that was left out before it, or 0, and the collectives that have no marks.
+_Mark = tuple[Any, int, int, int, Close | None, SyncFields, Site | None, list[_Note], int, "_Counted | None"]
 
 # Destroying an event in a forked child aborts it, so no clock is ever let go: not even by a DataLoader worker.
 _immortal: list[CudaClock] = []
@@ -49,6 +53,16 @@ class Capture:
     """Whether any thread is capturing a CUDA graph, which an event query from anywhere would break."""
 
     depth = 0
+
+
+class _Counted:
+    """The collectives that the stream has waited for since a mark, with no marks of their own."""
+
+    def __init__(self, counts: bytes) -> None:
+        self.counts = counts
+        self.syncs: list[SyncFields] = []
+        self.latest_ns = 0
+        self.held_ns = 0  # for which the stream was still seen at work, long after the host had passed the latest
 
 
 class Position(NamedTuple):
@@ -95,7 +109,18 @@ class CudaClock:
         self.shares_marks = False
         self._quick_marks = 0  # in a row
         self._passed_ns = self._recorded_ns = self._left_out_ns = 0  # the host's latest mark: any, and of each kind
+        self.working_ns = 0  # so far: in the model's kernels, well after the host had moved on
+        self.estimated_ns = 0  # and in collectives that were only counted
+        self._counted: _Counted | None = None
+        self._usual_stays_ns: dict[int, float] = {}  # by group, in waits that did not hold the device back
+        self._is_behind = False
+        self._looked_ns = 0
+        self._latest: _Mark | None = None
+        self._checked: _Mark | None = None  # the latest mark that it is known to have passed
         _immortal.append(self)
+
+    def current_stream_id(self) -> int:
+        return private.current_stream(self.stream.device_index)[0]
 
     def follow_stream(self) -> None:
         """Take the current stream as the training stream. Side streams hide their work behind it."""
@@ -104,6 +129,27 @@ class CudaClock:
             and (stream := torch.cuda.current_stream(self.devices[0])) != self.stream
         ):
             self.stream = stream
+
+    def count(self, sync: SyncFields) -> bool:
+        """In place of two marks around a wait. False if the device is behind, and the wait must be timed."""
+        now_ns, timer = monotonic_ns(), self._timer
+        if Capture.depth:
+            return False
+        latest = self._latest
+        if latest is not self._checked and latest and (self._is_behind or now_ns - latest[3] > _BEHIND_NS):
+            self._is_behind = capturing() or not private.has_passed(latest[0])
+            if self._is_behind:
+                return False
+            self._checked = latest
+        if (counted := self._counted) is None:
+            counted = self._counted = _Counted(timer.counts_now())
+        counted.syncs.append(sync)
+        counted.latest_ns = now_ns
+        timer.set_sync(sync)
+        if now_ns - self._recorded_ns > _COUNTED_FOR_NS:
+            self._marks -= 1  # it is no change of phase
+            timer.switch(timer.phase)
+        return True
 
     def mark(self, phase: int, host_ns: int, close: Close | None) -> None:
         timer, pending = self._timer, self._pending
@@ -115,7 +161,7 @@ class CudaClock:
         self._quick_marks, self._passed_ns = self._quick_marks + 1 if is_quick else 0, host_ns
         is_the_limit = self._quick_marks > _QUICK_MARKS and len(pending) < _READ_AT_PENDING  # the host, and not the GPU
         self.shares_marks = is_the_limit and host_ns - self._recorded_ns < _SHARED_MARK_NS
-        if self.shares_marks and close is None and not self._notes:
+        if self.shares_marks and close is None and not (self._notes or self._counted):
             self._marks += 1
             self._interval, self._left_out_ns = (timer.phase, timer.sync, timer.site), host_ns
             return
@@ -123,10 +169,19 @@ class CudaClock:
             return
         self._foresee(phase, gap)
         if len(pending) < MAX_PENDING:
-            notes, self._notes = self._notes, []
-            pending.append(
-                (self._recorded(), phase, gap, host_ns, close, *self._interval[1:], notes, self._left_out_ns)
+            notes, counted, self._notes, self._counted = self._notes, self._counted, [], None
+            self._latest = (
+                self._recorded(),
+                phase,
+                gap,
+                host_ns,
+                close,
+                *self._interval[1:],
+                notes,
+                self._left_out_ns,
+                counted,
             )
+            pending.append(self._latest)
             self._recorded_ns, self._left_out_ns = host_ns, 0
         else:
             guard.note(f"some time is in the wrong part, as the host got over {MAX_PENDING:,} marks ahead of the GPU")
@@ -173,7 +228,7 @@ class CudaClock:
 
     def _recorded(self) -> Any:
         event = self._free.pop() if self._free else torch.cuda.Event(enable_timing=True)
-        event.record(self.stream)
+        private.record(event, self.stream)
         return event
 
     def read(self) -> bool:
@@ -193,8 +248,14 @@ class CudaClock:
         """
         self._read()
         if self._pending:
-            _, phase, _, left_ns, _, sync, site, *_ = self._pending[0]
+            _, phase, _, left_ns, _, sync, site, _, _, counted = self._pending[0]
+            if counted and monotonic_ns() - left_ns > _BEHIND_NS:
+                return Position(BLOCKED, counted.syncs[-1], None, True, left_ns, False)
             return Position(phase, sync, site, True, left_ns, phase in COMPUTE_PHASES)
+        now_ns, self._looked_ns, looked_ns = monotonic_ns(), monotonic_ns(), self._looked_ns
+        if busy and (counted := self._counted) and now_ns - counted.latest_ns > _DOUBTFUL_NS:
+            counted.held_ns += now_ns - max(looked_ns, counted.latest_ns)  # the host waits for it, as in item()
+            return Position(BLOCKED, counted.syncs[-1], None, True, None, False)
         interval = self._interval
         phase, in_model = interval[0], interval[0] in COMPUTE_PHASES
         if phase == BLOCKED:
@@ -237,24 +298,47 @@ class CudaClock:
 
     def _read(self) -> None:
         pending = self._pending
-        while pending and not Capture.depth and pending[0][0].query():
-            event, phase, gap, host_ns, close, _, _, notes, left_out_ns = pending.popleft()
+        while pending and not Capture.depth and private.has_passed(pending[0][0]):
+            event, phase, gap, host_ns, close, sync, _, notes, left_out_ns, counted = pending.popleft()
             if left_out_ns:
                 self._advance(FORWARD, left_out_ns)
             for note in notes:
                 self._read_note(phase, *note)
             reached_ns = host_ns
             if self._last is not None:
-                reached_ns = self._last_ns + int(self._last.elapsed_time(event) * 1e6)
+                reached_ns = self._last_ns + int(private.ms_between(self._last, event) * 1e6)
                 self._free.append(self._last)
             # The device passed the event after it was recorded and before now, which bounds any drift.
             self._last, self._last_ns = event, max(min(reached_ns, monotonic_ns()), host_ns)
-            if phase == HOST:
+            if (lag_ns := self._last_ns - max(host_ns, self._timer.through_ns)) < _BEHIND_NS:
+                lag_ns = 0
+            if counted:
+                self._read_counted(phase, counted, lag_ns)
+            elif phase == HOST:
                 self._end_host_time(host_ns)
+            elif phase != BLOCKED:
+                self.working_ns += lag_ns
             elif gap != phase:
                 self._advance(gap, host_ns)
+            if phase == BLOCKED and close and self._last_ns - host_ns < _BEHIND_NS:
+                stay_ns = min(max(0, self._last_ns - self._timer.through_ns), _BEHIND_NS)
+                usual_ns = self._usual_stays_ns.get(sync[0], stay_ns)
+                self._usual_stays_ns[sync[0]] = usual_ns + _FADE * (stay_ns - usual_ns)
             self._advance(GPU_WORK if phase == HOST else phase, self._last_ns, close)
-            self._last_phase, self._last_host_ns, self._working_ns = phase, host_ns, 0
+            self._last_phase, self._last_host_ns, self._working_ns = (
+                BLOCKED if counted and lag_ns else phase,
+                host_ns,
+                0,
+            )
+
+    def _read_counted(self, phase: int, counted: _Counted, lag_ns: int) -> None:
+        """Each has the stay that is usual when it is timed. If the device has fallen behind, the last has that too."""
+        stays_ns = [int(self._usual_stays_ns.get(sync[0], 0)) for sync in counted.syncs]
+        self.estimated_ns += sum(stays_ns)
+        stays_ns[-1] += lag_ns + counted.held_ns
+        self._advance(phase, until_ns := self._last_ns - sum(stays_ns))
+        for sync, stay_ns in zip(counted.syncs, stays_ns, strict=True):
+            self._advance(BLOCKED, until_ns := until_ns + stay_ns, Timer.close_of(counted.counts, sync))
 
     def _read_note(self, phase: int, event: Any, host_ns: int, tell: Tell, about: object) -> None:
         reached_ns = host_ns
@@ -280,4 +364,4 @@ class CudaClock:
 
 
 def capturing() -> bool:
-    return bool(Capture.depth or torch.cuda.is_current_stream_capturing())
+    return bool(Capture.depth or private.is_capturing())

@@ -27,7 +27,7 @@ def install() -> None:
         for target in (target for name in names for target in private.functional_targets(name)):
             wrap(guard, target, functools.partial(_enter_launch, OPS.index(op)), _leave_launch)
     for target in private.functional_targets(private.RESHARD):
-        wrap(guard, target, functools.partial(_enter_launch, OPS.index("all_to_all")), _leave_waited)
+        wrap(guard, target, functools.partial(_enter_launch, OPS.index("all_to_all"), waits=True), _leave_waited)
     for target in private.functional_targets("wait_tensor"):
         wrap(guard, target, _enter_wait, collectives.leave)
 
@@ -37,13 +37,16 @@ def _is_real(tensor: object) -> bool:
     return type(tensor) is torch.Tensor or type(tensor) is torch.nn.Parameter
 
 
-def _enter_launch(op: int, args: Args, kwargs: dict[str, Any]) -> tuple[collectives.Launch, Any] | None:
+def _enter_launch(
+    op: int, args: Args, kwargs: dict[str, Any], waits: bool = False
+) -> tuple[collectives.Launch, Any] | None:
     if len(args) < 2 or not _is_real(args[0][0] if type(args[0]) is list and args[0] else args[0]):
         return None
     if not collectives.can_block():
         return None
     group = private.group_named(kwargs.get("group_name", args[-1]))
-    launch = collectives.begin_launch(op, group, args[0], *args[1:3] if op in (_SEND, _RECV) else ())
+    peer, tag = args[1:3] if op in (_SEND, _RECV) else (-1, 0)
+    launch = collectives.begin_launch(op, group, args[0], peer, tag, waits)
     return launch and (launch, args[0])
 
 
@@ -53,16 +56,18 @@ def _counted(launch: collectives.Launch, result: object) -> bool:
     is_message = rank.sync[2] in (_SEND, _RECV)
     if result is RAISED or not (is_message or group.seq(process_group) > seq or group.has_two_backends):
         rank.set_sync((group.key, seq, *rank.sync[2:]) if not is_message else rank.sync)
-        rank.switch(phase)
+        if phase is not None:
+            rank.switch(phase)
         return False
     collectives.count_launch(launch)
-    rank.note_enqueued()
+    if phase is not None:
+        rank.note_enqueued()
     return True
 
 
 def _leave_waited(token: tuple[collectives.Launch, Any], result: object) -> None:
-    if _counted(token[0], result):
-        collectives.leave(token[0][0], result)
+    if _counted(token[0], result) and (phase := token[0][0]) is not None:
+        collectives.leave(phase, result)
 
 
 def _leave_launch(token: tuple[collectives.Launch, Any], result: Any) -> None:
@@ -74,7 +79,8 @@ def _leave_launch(token: tuple[collectives.Launch, Any], result: Any) -> None:
             _unwaited[private.storage_id(tensor)] = rank.sync
     while len(_unwaited) > _UNWAITED_KEPT:
         del _unwaited[next(iter(_unwaited))]
-    rank.end_span(launch[0], LAUNCH)
+    if launch[0] is not None:
+        rank.end_span(launch[0], LAUNCH)
 
 
 def _enter_wait(args: Args, kwargs: object) -> int | None:

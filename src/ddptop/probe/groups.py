@@ -12,7 +12,7 @@ import torch
 from ..wire.codes import TAG_SHIFT
 from ..wire.debug import ignoring
 from ..wire.ranges import to_strided
-from . import devices, guard, private, stream_watch
+from . import dense, devices, guard, private, stream_watch
 from .cuda_clock import Capture
 from .rank import rank
 
@@ -42,6 +42,8 @@ class Group:
         self._timeout_s = private.timeout_s(group)
         self.key = self._register("")
         self._side_key = 0
+        if "nccl" in self.backend and not self.has_two_backends:
+            dense.state.may_be.add(self.key)
 
     def seq(self, group: Any) -> int:
         return self.counter(group)() - self.skew

@@ -6,12 +6,14 @@ import functools
 import signal
 import sys
 from collections.abc import Callable
+from time import monotonic_ns
 from types import BuiltinFunctionType
 from typing import Any
 
 from ..wire import debug
 from ..wire.debug import dropped, ignoring
 from . import private
+from .meter import meter
 from .patching import as_called_from, put_in_place, skipped_by_warnings
 
 RAISED = object()  # the result that `after` gets when the wrapped call raised
@@ -89,10 +91,13 @@ def guarded(feature: str | Guard, function: Callable[..., object]) -> Callable[.
     def callback(*args: Any) -> None:
         if is_compiling() or not guard.on:
             return
+        began_ns = meter.on and monotonic_ns()
         try:
             function(*args)
         except Exception as error:  # noqa: BLE001
             guard.fail(error)
+        if began_ns:
+            meter.own_ns += monotonic_ns() - began_ns
 
     return callback
 
@@ -117,11 +122,13 @@ def wrap(
     def ddptop_hook(*args: Any, **kwargs: Any) -> Any:
         if is_compiling():
             return original(*args, **kwargs)
-        token, result = None, RAISED
+        token, result, began_ns = None, RAISED, meter.on and monotonic_ns()
         try:
             token = before(args, kwargs) if guard.on else None
         except Exception as error:  # noqa: BLE001
             guard.fail(error)
+        if began_ns:
+            meter.own_ns += monotonic_ns() - began_ns
         try:
             if is_native:
                 result = as_called_from(sys._getframe().f_back)(original, args, kwargs)
@@ -135,11 +142,14 @@ def wrap(
             witness(error)
             raise
         finally:
-            try:
-                if token is not None and after is not None:
+            if token is not None and after is not None:
+                began_ns = meter.on and monotonic_ns()
+                try:
                     after(token, result)
-            except Exception as error:  # noqa: BLE001
-                guard.fail(error)
+                except Exception as error:  # noqa: BLE001
+                    guard.fail(error)
+                if began_ns:
+                    meter.own_ns += monotonic_ns() - began_ns
 
     ddptop_hook.__code__ = skipped_by_warnings(ddptop_hook.__code__)
     put_in_place(target, ddptop_hook, original)

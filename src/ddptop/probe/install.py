@@ -16,6 +16,7 @@ from . import (
     collectives,
     compute,
     ddp,
+    dense,
     devices,
     ending,
     fatal_signals,
@@ -59,7 +60,7 @@ def install() -> None:
     parts = [responder, compute, layers, inspection, tuning, regions, loop, switches, ending, fatal_signals, saving]
     parts += [devices, gpu_memory, loaders, worker, window, inference_runs, activity, notebook]
     if torch.distributed.is_available():
-        parts += [groups, collectives, functional, ddp, gradients]
+        parts += [groups, dense, collectives, functional, ddp, gradients]
     # An injected probe is installed beside the training thread, which must not start as a rank with half of it.
     thread, rank.thread = rank.thread, None
     for part in parts:

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Container
+from time import monotonic_ns
 from typing import Any
 
 import torch
 
 from . import private
 from .guard import RAISED, Guard, witness, wrap
+from .meter import meter
 from .patching import at_last_call_of, put_in_place
 from .rank import rank
 
@@ -33,11 +35,13 @@ def wrap_modules(
         if is_compiling():
             return original(self, *args, **kwargs)
         if not in_nested_forward and rank.phase in phases and guard.on:
-            token = None
+            token, began_ns = None, monotonic_ns()
             try:
                 token = before(id(self), self, args, kwargs)
             except Exception as error:  # noqa: BLE001
                 guard.fail(error)
+            if meter.on:
+                meter.own_ns += monotonic_ns() - began_ns
             if token is not None:
                 result = RAISED
                 try:
@@ -48,10 +52,13 @@ def wrap_modules(
                         witness(error)
                     raise
                 finally:
+                    began_ns = meter.on and monotonic_ns()
                     try:
                         after(token, result)
                     except Exception as error:  # noqa: BLE001
                         guard.fail(error)
+                    if began_ns:
+                        meter.own_ns += monotonic_ns() - began_ns
         return (self._compiled_call_impl or self._call_impl)(*args, **kwargs)
 
     ddptop_hook.__code__ = at_last_call_of(original.__code__, ddptop_hook.__code__)

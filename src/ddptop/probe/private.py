@@ -152,6 +152,12 @@ cuda_is_up: Callable[[], bool] = partial(vars(torch.cuda).get, "_initialized", T
 # As torch.cuda.is_current_stream_capturing() and Stream.query(), with no Python code around them.
 is_capturing: Callable[[], bool] = getattr(torch._C, "_cuda_isCurrentStreamCapturing", bool)
 is_drained: Callable[[Any], bool] = getattr(torch.cuda.Stream.__mro__[1], "query", bool)
+# And as Event's methods and torch.cuda.current_stream(). The last gives a stream's id, device and type of device.
+_EVENT = torch.cuda.Event.__mro__[1]
+record: Callable[[Any, Any], object] = getattr(_EVENT, "record", max)
+has_passed: Callable[[Any], bool] = getattr(_EVENT, "query", bool)
+ms_between: Callable[[Any, Any], float] = getattr(_EVENT, "elapsed_time", max)
+current_stream: Callable[[int], tuple[int, int, int]] = getattr(torch._C, "_cuda_getCurrentStream", lambda _: (0, 0, 0))
 # Under torch.jit.trace, a look at a tensor's shape would go into the job's graph.
 is_tracing: Callable[[], bool] = torch._C._is_tracing
 # Within it, the job's own TorchFunctionMode does not hear of what the probe asks a tensor.

@@ -16,6 +16,7 @@ from ..wire.codes import BACKWARD, HOST
 from ..wire.debug import ignoring
 from ..wire.runtime import JOB_VARIABLE
 from . import guard, private, responder
+from .meter import meter
 from .timer import Timer
 
 
@@ -31,6 +32,7 @@ class Rank(Timer):
 
     def reset(self, thread: int | None) -> None:
         self.reset_timer()
+        meter.reset()
         self.thread = thread
         self.ring: ring.RingWriter | None = None
         self.backwards = 0
@@ -83,6 +85,7 @@ class Rank(Timer):
         if not self.open():
             return False
         waited_ns = self.start_timer()
+        meter.start()
         if self.loaded_ns is not None:
             self.facts["began"] = {"loaded_ns": self.loaded_ns, "waited_ns": waited_ns, "at_ns": self.through_ns}
         self.note_membership()

@@ -24,15 +24,19 @@ class _Deferred:
         self.awaited = False
 
 
-_latest: dict[Any, _Deferred] = {}  # by stream
+_latest: dict[int, _Deferred] = {}  # by the id of a stream
 
 
 def install(
-    can_block: Callable[[], bool], enter: Callable[[SyncFields], int], leave: Callable[[int, object], None]
+    can_block: Callable[[], bool], enter: Callable[[SyncFields], int | None], leave: Callable[[int, object], None]
 ) -> None:
     def enter_wait(args: Args, kwargs: object) -> int | None:
-        sync = _awaited(*args) if _latest and len(args) == 2 and can_block() else None
-        return None if sync is None else enter(sync)
+        if len(args) != 2 or (deferred := getattr(args[1], "_ddptop_follows", None)) is None or deferred.awaited:
+            return None
+        if not (isinstance(rank.clock, CudaClock) and args[0] == rank.clock.stream and can_block()):
+            return None
+        deferred.awaited = True
+        return enter(deferred.sync)
 
     def leave_wait(phase: int, result: object) -> None:
         rank.note_enqueued()
@@ -48,29 +52,19 @@ def install(
 def defer(sync: SyncFields) -> bool:
     """If the current stream is not training's, keep the collective for the wait that is yet to come."""
     clock = rank.clock
-    if not isinstance(clock, CudaClock) or capturing():
+    if not isinstance(clock, CudaClock):
         return False
-    stream = torch.cuda.current_stream(clock.devices[0])
-    if stream == clock.stream:
+    if (stream := clock.current_stream_id()) == clock.stream.stream_id or capturing():
         return False
     _latest[stream] = _Deferred(sync)
     return True
 
 
 def _before_record(args: Args, kwargs: object) -> _Deferred | None:
-    return _latest.get(args[0]) if _latest else None
+    return _latest.get(args[0].stream_id) if _latest else None
 
 
 def _after_record(deferred: _Deferred, event: Any) -> None:
     # On the event itself: in torch 2.10 to 2.12 a weak reference to one dangles once it is freed.
     if isinstance(event, torch.cuda.Event):
         event._ddptop_follows = deferred
-
-
-def _awaited(stream: Any, event: Any) -> SyncFields | None:
-    clock, deferred = rank.clock, getattr(event, "_ddptop_follows", None)
-    if deferred is None or deferred.awaited or not isinstance(clock, CudaClock) or stream != clock.stream:
-        return None
-    deferred.awaited = True
-    sync: SyncFields = deferred.sync
-    return sync

@@ -14,7 +14,7 @@ import ctypes
 import os
 import signal
 from collections.abc import Iterator
-from time import monotonic_ns, time_ns
+from time import monotonic_ns, thread_time_ns, time_ns
 from typing import Any
 
 import torch
@@ -25,6 +25,7 @@ from ..wire.debug import dropped, ignoring
 from . import guard, private, responder
 from .cuda_clock import CLOSE_LOOK_NS, REST_NS, Capture, CudaClock, Position, reading
 from .looks import Looks
+from .meter import meter
 from .rank import rank
 
 _FEATURE = "following the GPU while the host is blocked"
@@ -101,6 +102,7 @@ def _watch(clock: CudaClock) -> None:
     due_ns, _Watch.looks = now_ns + away_ns, looks
     while _Watch.on and rank.clock is clock:
         rung = clock.bell.acquire(timeout=max(0, min(due_ns, looks.due_ns) - monotonic_ns()) / 1e9)
+        began_ns = meter.on and thread_time_ns()
         with reading:
             at, now_ns = _look(clock), monotonic_ns()
             if at is None or len(clock.devices) > 1:  # one of several GPUs idles while another works
@@ -110,7 +112,8 @@ def _watch(clock: CudaClock) -> None:
         if at is not None and now_ns >= post_ns:
             post_ns = now_ns + REST_NS * 2 // 3
             hidden_data_wait += _FADE * ((at.busy and rank.phase in DATA_PHASES) - hidden_data_wait)
-            _post(at, now_ns, hidden_data_wait, looks)
+            _post(at, now_ns, hidden_data_wait, (looks.model_ns - clock.estimated_ns, looks.idle_ns))
+        meter.own_ns += began_ns and thread_time_ns() - began_ns  # for which it has held the GIL
         if at is None:
             away_ns = REST_NS
         elif rung or (at.busy and (clock.watching or (at.phase == HOST and at.left_ns is None and not at.in_model))):
@@ -120,10 +123,10 @@ def _watch(clock: CudaClock) -> None:
         due_ns = now_ns + away_ns
 
 
-def _post(at: Position, now_ns: int, hidden_data_wait: float, looks: Looks) -> None:
+def _post(at: Position, now_ns: int, hidden_data_wait: float, looked_ns: tuple[int, int]) -> None:
     if rank.ring is not None:
         where = {"phase": at.phase, "sync": at.sync, "site": at.site, "busy": at.busy}
-        totals = {"hidden_data_wait": round(hidden_data_wait, 2), "looked_ns": (looks.model_ns, looks.idle_ns)}
+        totals = {"hidden_data_wait": round(hidden_data_wait, 2), "looked_ns": looked_ns}
         rank.ring.post(ring.DEVICE, {"at_ns": now_ns, **where, **totals})
 
 

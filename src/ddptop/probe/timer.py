@@ -35,6 +35,7 @@ _PAUSE_NS = 1000 * PAUSE_FLOOR_US
 # A call that takes longer has waited for peers, as NCCL's do to connect. A garbage collection within one is shorter.
 _ENQUEUE_NS = 2_000_000_000
 _CAPACITY = ring.RANK.capacity
+_pack_head, _pack_tail = (struct.Struct(f"={count}q").pack for count in (GROUP - ring.STEPS, TOTALS_NS - GROUP))
 _pack_counts = struct.Struct(f"={GROUP - ring.STEPS}q").pack_into
 
 
@@ -161,6 +162,14 @@ class Timer:
     def set_sync(self, sync: SyncFields) -> None:
         slot = self._slot
         slot[GROUP], slot[SEQ], slot[OP], slot[NBYTES], slot[MESSAGE] = self.sync = sync
+
+    def counts_now(self) -> bytes:
+        """For `close_of`: how a record would begin that ends in a wait now."""
+        return _pack_head(self.steps, self.batches, self.flags, 1, 0, 0)
+
+    @staticmethod
+    def close_of(counts: bytes, sync: SyncFields) -> Close:
+        return counts + _pack_tail(*sync, -1, -1)
 
     def advance(self, phase: int, until_ns: int, close: Close | None) -> None:
         """A device has passed a mark."""

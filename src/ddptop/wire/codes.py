@@ -34,6 +34,8 @@ ROOTED_OPS = frozenset({"broadcast", "buffers", "reduce", "gather", "scatter", "
 # These have no sequence number that the whole group shares.
 UNMATCHED_OPS = frozenset({"rendezvous", "send", "recv", "wait"})
 MESSAGE_OPS = frozenset({"send", "recv"})
+FOLDED_OPS = frozenset({"all_reduce", "all_gather", "reduce_scatter", "all_to_all"})
+DENSE = 16  # so many of those in one group and step are folded, and on a GPU may be only counted
 TAG_SHIFT = 40  # a message's number has its count below this bit, and its tag above
 
 ENDED_HUNG = 75  # the exit code under --end-hung-after: EX_TEMPFAIL, try again

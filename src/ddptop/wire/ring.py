@@ -165,28 +165,27 @@ class RingReader:
                 return fields[1:-1]
         return None
 
-    def take(self, slot: tuple[int, ...]) -> list[tuple[int, ...]]:
+    def take(self, slot: tuple[int, ...]) -> bytes:
         """The records between the bookmark and this reading of the slot that still survive."""
         _, _, record, capacity, _ = self.layout
         written = slot[-1] - 1
         first = max(self.bookmark[-1], written - capacity)
         if first >= written:
-            return []
+            return b""
         start, count = first % capacity, written - first
         before_wrap = min(count, capacity - start)
         data = self._read(self.layout.ring_at + start * record.size, before_wrap * record.size)
         data += self._read(self.layout.ring_at, (count - before_wrap) * record.size)
         # The writer may have come round while the copy was made, and be ahead of its slot.
         overwritten = (self.slot() or slot)[-1] - capacity + capacity // 16
-        records = [
-            fields
-            for number, fields in enumerate(record.iter_unpack(data), first + 1)
-            if fields[-1] == number > overwritten
-        ]
-        if records:
-            self.bookmark = records[-1]
-            os.pwrite(self._fd, record.pack(*self.bookmark), _BOOKMARK_AT)
-        return records
+        numbers = [number for (number,) in struct.iter_unpack(f"{record.format[0]}{record.size - 8}xq", data)]
+        if first < overwritten or numbers != list(range(first + 1, written + 1)):
+            intact = (at for at, number in enumerate(numbers) if first + 1 + at == number > overwritten)
+            data = b"".join(data[at * record.size : (at + 1) * record.size] for at in intact)
+        if data:
+            self.bookmark = record.unpack(data[-record.size :])
+            os.pwrite(self._fd, data[-record.size :], _BOOKMARK_AT)
+        return data
 
     def news(self, board: int) -> Any:
         """A board's content if it has changed since the last call, or else None."""

@@ -435,6 +435,7 @@ class RankTick:
     padding: float | None = None  # the share of zeros in their attention masks
     gpu_memory: GpuMemory | None = None  # on change
     activity: Activity | None = None  # the same
+    probe_share: float | None = None  # of its time, in the steps in which that was measured; the same
 
 
 @dataclass

@@ -33,5 +33,8 @@ def course_of(archive: Archive, final: Snapshot) -> TimeSeries:
         count = min(moments(len(final.ranks)), int(length_s * 1e6 / _SUMMARY_US))
         for at in range(1, count):
             at_us = final.first_us + (final.at_us - final.first_us) * at // count
-            time_series.note(archive.feed_before(at_us, with_incidents=False).model.snapshot())
+            if (outline := archive.outline_before(at_us)) is not None:
+                time_series.note_outline(outline, final)
+            else:
+                time_series.note(archive.feed_before(at_us, with_incidents=False).model.snapshot())
     return time_series
