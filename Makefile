@@ -3,6 +3,8 @@ BIN := .venv/bin
 TORCH := 2.13.0
 CUDA_TORCH := 2.14.1
 # Real GPUs take one test at a time. Without any, each test has stand-ins of its own.
+# Its 16 nodes would slow the jobs of other tests unevenly.
+CROWDED := tests/nodes/test_sixteen_nodes.py
 ON_GPUS := PATH="$(CURDIR)/.venv-cuda/bin:$$PATH" $(if $(wildcard /dev/nvidiactl),pytest,tests/vgpu/vgpu -n 3 pytest -n 3 --dist loadgroup)
 
 # Modules are compiled as they are first used, and the tests start Python hundreds of times.
@@ -25,7 +27,8 @@ demo: .venv/ready
 	$(BIN)/ddptop demo
 
 test: .venv/ready
-	$(BIN)/pytest --numprocesses 4 --dist loadgroup
+	$(BIN)/pytest --numprocesses 4 --dist loadgroup --ignore $(CROWDED)
+	$(BIN)/pytest $(CROWDED)
 
 test-fast: .venv/ready
 	$(BIN)/pytest --numprocesses auto --quiet tests/model tests/findings --ignore tests/findings/test_demos.py

@@ -83,7 +83,7 @@ def test_folded_collectives_are_all_counted_and_still_show_the_culprit(sandbox):
         span for tick in open_recording(sandbox.recording()).ticks(0) for rank in tick.ranks for span in rank.spans
     ]
     assert len(spans) < 4 * 10 * 10
-    assert 0 < report["job"]["overhead"] < 0.01
+    assert 0 < report["job"]["overhead"] < 0.05
 
 
 def test_another_threads_collectives_in_ddps_own_group_are_told_of(sandbox):

@@ -7,7 +7,7 @@ from ..recording.reader import Recording
 from . import clocks
 from .node_samples import NodeSamples
 
-_BATCH_TICKS = 5
+_BATCH_TICKS, _AMONG_MANY = 15, 4
 _MAX_TICKS = 1800  # a node that has met no other by then keeps the offset that the file system's clock gave
 _MAX_ENDS = 50_000
 
@@ -54,8 +54,9 @@ class ClockSearch:
 
     def _read(self, node: str) -> int:
         before = self._ticks_read[node]
+        count = _AMONG_MANY if len(self._members) > clocks.MANY_NODES else _BATCH_TICKS
         if not self._has_read_enough(node):
-            for tick in islice(self._samples[node].after(self._read_us[node]), _BATCH_TICKS):
+            for tick in islice(self._samples[node].after(self._read_us[node]), count):
                 clocks.note_ends(self._ends[node], tick)
                 self._read_us[node] = tick.at_us
                 self._ticks_read[node] += 1

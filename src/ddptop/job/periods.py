@@ -178,14 +178,20 @@ def _costs(counters: Ints, wall_us: int, timed: bool, nodes: int) -> Floats:
         busy_us, steps = totals_us - counters[:, [AT["peer_us"]]], np.maximum(steps, 1)
         costs = 1 - ((busy_us - lost_us) / steps).max(axis=0) / max(1e-9, (busy_us / steps).max())
     else:
-        costs = np.minimum(_least(counters[:, SPAN["lead_us"]], nodes), lost_us.sum(axis=0)).clip(0, wall_us) / wall_us
+        costs = (
+            np.minimum(
+                _least(counters[:, SPAN["lead_us"]], counters[:, [AT["slack_us"]]], nodes), lost_us.sum(axis=0)
+            ).clip(0, wall_us)
+            / wall_us
+        )
     return np.asarray(costs)
 
 
-def _least(leads_us: Ints, nodes: int) -> Any:
-    """The job gains what its last rank does. A node that was lost or late has missed some of its lead."""
+def _least(leads_us: Ints, slack_us: Ints, nodes: int) -> Ints:
+    """The job gains what its last rank does. But a node that was lost or late has missed some of its lead."""
     place = len(leads_us) * (nodes // _ONE_IN) // max(1, nodes)
-    return np.partition(leads_us, place, axis=0)[place]
+    found: Ints = np.maximum(leads_us.min(axis=0), np.partition(leads_us - slack_us, place, axis=0)[place])
+    return found if place else leads_us.min(axis=0)
 
 
 def _for_all_steps(counters: Ints) -> Floats:
@@ -205,5 +211,9 @@ def _shared_costs(counters: Ints, wall_us: int, costs: Floats, nodes: int) -> Fl
     hidden = np.zeros(causes.COUNT)
     hidden[causes.APART] = (counters[:, SPAN["lost_us"]].max(axis=0) / wall_us - costs)[causes.APART]
     hidden[hidden < _HIDES_MUCH] = 0
-    shared = min(hidden.sum(), _least(counters[:, AT["joint_lead_us"]], nodes) / wall_us - costs[causes.APART].sum())
+    shared = min(
+        hidden.sum(),
+        int(_least(counters[:, AT["joint_lead_us"]], counters[:, AT["slack_us"]], nodes)) / wall_us
+        - costs[causes.APART].sum(),
+    )
     return hidden * shared / hidden.sum() if shared >= _HIDES_MUCH and np.count_nonzero(hidden) > 1 else hidden * 0

@@ -44,14 +44,12 @@ class Settlement:
         """Of a sample of them. Nothing in it can change any more."""
         ranks = [state.ranks[number] for number in heard] or state.ranks.values()
         finished = min(rank.steps or rank.batches - r.BY_BATCHES for rank in ranks)
-        earlier = r.columns_of([state.rows])
-        begun = int(earlier[r.STEP].max()) if len(state.rows) else None
-        if (sample := step_sample.sampled(r.columns_of(state.arrived), finished, begun)) is None:
-            return None
-        if (is_later := earlier[r.STEP] >= finished).any():
-            sample = sample._replace(later=r.by_rank(r.taken(earlier, is_later), sample.later))
-            earlier = r.taken(earlier, ~is_later)
-        return Settlement(state, groups, set(), earlier, sample)
+        earlier, waiting = r.columns_of([state.rows]), state.arrived
+        if not (is_counted := earlier[r.FLAGS] & r.COUNTED != 0).all():
+            earlier, waiting = r.taken(earlier, is_counted), [r.packed(r.taken(earlier, ~is_counted)), *waiting]
+        begun = int(earlier[r.STEP].max()) if is_counted.any() else None
+        sample = step_sample.sampled(r.columns_of(waiting), finished, begun)
+        return sample and Settlement(state, groups, set(), earlier, sample)
 
     def __init__(
         self, state: State, groups: Groups, heard: Set[int], columns: r.Columns, sample: Sample | None = None
@@ -132,7 +130,7 @@ class Settlement:
         own_us = np.column_stack([as_run_us, compared.even_us, mended_us, as_run_us[:, None] - lost_us * ~in_comm])
         comm_us = blocked_us[:, None] - np.column_stack([np.zeros((len(lost_us), 3)), lost_us * in_comm])
         # A wait for a rank that has not come is slack for every cause.
-        slack_us = graph.wait_us * ~graph.tied
+        self._slack_us = slack_us = graph.wait_us * ~graph.tied
         comm_us[:, 0] += slack_us
         comm_us[:, 1] = graph.comm_us - self._jitter_us
         returning_us = np.max(list(schedule.returning_us.values()), axis=0) if schedule else 0
@@ -234,6 +232,7 @@ class Settlement:
             "passes": mesh.passes(graph),
             "sends": (graph.launches & (rows[:, r.OP] == r.OPS["send"])) + rows[:, r.CALLS] * graph.exchange,
             "joint_lead_us": self._joint_lead_us,
+            "slack_us": self._slack_us,
         }
         columns = {tally.AT[name]: values for name, values in joined.items()}
         for name, table in (("lost_us", compared.lost_us), ("events", compared.events)):
@@ -260,7 +259,7 @@ class Settlement:
         else:
             state.settled = state.counters = state.current
             state.settled_traffic = state.traffic = state.current_traffic
-            due, kept, later = self._new, self._rounds_before(self._is_last) == 0, self._sample.later
+            due, kept, later = self._new, rows[:, r.STEP] == rows[:, r.STEP].max(), self._sample.later
         state.unmatched += len(np.unique(graph.op[due & graph.missed & ~graph.absent & self._steady]))
         rows[due, r.FLAGS] |= r.COUNTED
         state.rows, state.arrived = r.packed(own := r.taken(self._columns, kept)), [r.packed(later)]
@@ -272,16 +271,15 @@ class Settlement:
         ended, state.in_progress_us = self._counting & self._closed, state.at_us
         state.counters, state.traffic = self.counters(ended), self.traffic(ended)
         # All ranks stop at about one time, as what is unsure of one can change what follows on any other.
-        unsure = unsure | self._is_last | (end_us >= end_us[graph.pending].min(initial=self._horizon_us + 1))
+        unsure = (
+            unsure
+            | (np.diff(graph.rank, append=-1) != 0)
+            | (end_us >= end_us[graph.pending].min(initial=self._horizon_us + 1))
+        )
         # The round before an unsure one may lack its peers' last rows.
         if (due := self._new & (self._rounds_before(unsure) > 1)).any():
             state.settled, state.settled_traffic = self.counters(due), self.traffic(due)
         return due, (self._rounds_before(graph.in_any_member(self._new & ~due)) <= _ROUNDS_KEPT) & self._closed
-
-    @property
-    def _is_last(self) -> Mask:
-        found: Mask = np.diff(self._graph.rank, append=-1) != 0
-        return found
 
     def _rounds_before(self, marked: Mask) -> Ints:
         """How many rounds each row lies before the first marked row of its rank."""

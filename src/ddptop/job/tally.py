@@ -67,6 +67,7 @@ class Tally(Struct, gc=False):
     passes: int  # of backward, in a pipeline
     sends: int
     joint_lead_us: int  # how far ahead it would be without all of `causes.APART` at once
+    slack_us: int  # of each lead: waits for a rank that had not come
     idle_us: int  # of all forward, backward and optimizer time, warm-up included: with no kernel
     copy_us: int  # and in copies from the host
     loaders: dict[int, LoaderTally]

@@ -6,7 +6,7 @@ import functools
 import signal
 import sys
 from collections.abc import Callable
-from time import monotonic_ns
+from time import thread_time_ns
 from types import BuiltinFunctionType
 from typing import Any
 
@@ -91,13 +91,13 @@ def guarded(feature: str | Guard, function: Callable[..., object]) -> Callable[.
     def callback(*args: Any) -> None:
         if is_compiling() or not guard.on:
             return
-        began_ns = meter.on and monotonic_ns()
+        began_ns = meter.on and thread_time_ns()
         try:
             function(*args)
         except Exception as error:  # noqa: BLE001
             guard.fail(error)
         if began_ns:
-            meter.own_ns += monotonic_ns() - began_ns
+            meter.own_ns += thread_time_ns() - began_ns
 
     return callback
 
@@ -122,13 +122,13 @@ def wrap(
     def ddptop_hook(*args: Any, **kwargs: Any) -> Any:
         if is_compiling():
             return original(*args, **kwargs)
-        token, result, began_ns = None, RAISED, meter.on and monotonic_ns()
+        token, result, began_ns = None, RAISED, meter.on and thread_time_ns()
         try:
             token = before(args, kwargs) if guard.on else None
         except Exception as error:  # noqa: BLE001
             guard.fail(error)
         if began_ns:
-            meter.own_ns += monotonic_ns() - began_ns
+            meter.own_ns += thread_time_ns() - began_ns
         try:
             if is_native:
                 result = as_called_from(sys._getframe().f_back)(original, args, kwargs)
@@ -143,13 +143,13 @@ def wrap(
             raise
         finally:
             if token is not None and after is not None:
-                began_ns = meter.on and monotonic_ns()
+                began_ns = meter.on and thread_time_ns()
                 try:
                     after(token, result)
                 except Exception as error:  # noqa: BLE001
                     guard.fail(error)
                 if began_ns:
-                    meter.own_ns += monotonic_ns() - began_ns
+                    meter.own_ns += thread_time_ns() - began_ns
 
     ddptop_hook.__code__ = skipped_by_warnings(ddptop_hook.__code__)
     put_in_place(target, ddptop_hook, original)

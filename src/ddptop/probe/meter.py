@@ -1,10 +1,11 @@
-"""Measures the probe's own time, in one step of every few."""
+"""Measures the probe's own time in one step of every few: on a core, so that a crowded host does not add to it."""
 
 from __future__ import annotations
 
 from time import monotonic_ns
 
-_EVERY, _FIRST = 7, 3  # steps. No other rare step of the probe's comes at a multiple of 7.
+_FIRST = 3
+_EVERY, _YOUNG = (7, 63), 250  # steps: at first and from then on. Neither keeps time with the probe's other rare steps.
 _ENOUGH_NS = 10_000_000
 
 
@@ -24,7 +25,7 @@ class _Meter:
 
     def turn(self, step: int) -> None:
         """As a call of the model begins."""
-        if (step % _EVERY == _FIRST) is not self.on:
+        if (step % _EVERY[step > _YOUNG] == _FIRST) is not self.on:
             self._of_ns += (monotonic_ns() - self._since_ns) * self.on
             if step < _FIRST:  # start-up is no part of it
                 self.own_ns = self._of_ns = 0

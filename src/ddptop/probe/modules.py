@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Container
-from time import monotonic_ns
+from time import thread_time_ns
 from typing import Any
 
 import torch
@@ -35,13 +35,13 @@ def wrap_modules(
         if is_compiling():
             return original(self, *args, **kwargs)
         if not in_nested_forward and rank.phase in phases and guard.on:
-            token, began_ns = None, monotonic_ns()
+            token, began_ns = None, meter.on and thread_time_ns()
             try:
                 token = before(id(self), self, args, kwargs)
             except Exception as error:  # noqa: BLE001
                 guard.fail(error)
-            if meter.on:
-                meter.own_ns += monotonic_ns() - began_ns
+            if began_ns:
+                meter.own_ns += thread_time_ns() - began_ns
             if token is not None:
                 result = RAISED
                 try:
@@ -52,13 +52,13 @@ def wrap_modules(
                         witness(error)
                     raise
                 finally:
-                    began_ns = meter.on and monotonic_ns()
+                    began_ns = meter.on and thread_time_ns()
                     try:
                         after(token, result)
                     except Exception as error:  # noqa: BLE001
                         guard.fail(error)
                     if began_ns:
-                        meter.own_ns += monotonic_ns() - began_ns
+                        meter.own_ns += thread_time_ns() - began_ns
         return (self._compiled_call_impl or self._call_impl)(*args, **kwargs)
 
     ddptop_hook.__code__ = at_last_call_of(original.__code__, ddptop_hook.__code__)
