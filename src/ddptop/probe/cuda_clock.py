@@ -141,14 +141,14 @@ class CudaClock:
             if self._is_behind:
                 return False
             self._checked = latest
+        if now_ns - self._recorded_ns > _COUNTED_FOR_NS:  # the wait is yet to be enqueued, so it comes after this mark
+            self._marks -= 1  # it is no change of phase
+            timer.switch(timer.phase)
         if (counted := self._counted) is None:
             counted = self._counted = _Counted(timer.counts_now())
         counted.syncs.append(sync)
         counted.latest_ns = now_ns
         timer.set_sync(sync)
-        if now_ns - self._recorded_ns > _COUNTED_FOR_NS:
-            self._marks -= 1  # it is no change of phase
-            timer.switch(timer.phase)
         return True
 
     def mark(self, phase: int, host_ns: int, close: Close | None) -> None:
