@@ -66,7 +66,7 @@ def where_now(rank: RankState, worker: int = -1) -> Frame | None:
     """The line at which the rank or a worker sits, if that was seen during the stall in progress."""
     if rank.stream and rank.stream.called_at:
         return rank.stream.called_at
-    if rank.flight and rank.flight_called_at and rank.waiting == rank.flight[0]:
+    if rank.flight and rank.flight_called_at and rank.waiting and rank.waiting[:3] == rank.flight[0][:3]:
         return rank.flight_called_at
     stack = stack_now(rank, worker)
     return own_frame(stack.frames) if stack else None
