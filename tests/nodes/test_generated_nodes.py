@@ -9,7 +9,7 @@ from generated_digests import Mesh, NodeFiles, in_order
 from generated_job import START_US, GeneratedNode, with_details
 from harness import PATIENCE_S, until
 
-from ddptop.feed import merge
+from ddptop.feed import clock_search, clocks, merge
 from ddptop.feed.cursor import Cursor
 from ddptop.feed.live import lead
 from ddptop.feed.live.cluster import Cluster
@@ -73,6 +73,16 @@ def test_a_node_that_a_newer_ddptop_wrote_is_left_out_and_named(tmp_path, digest
     found = read(tmp_path)
     assert named(found) == SLOW and len(found["ranks"]) == 312
     assert any("node1-" in notice and "a newer ddptop" in notice for notice in found["notices"])
+
+
+def test_the_clocks_of_a_pipeline_are_found_though_each_stage_meets_only_the_next(tmp_path, monkeypatch):
+    monkeypatch.setattr(clocks, "ENOUGH", 40)
+    monkeypatch.setattr(clock_search, "_BATCH_TICKS", 1)
+    mesh = Mesh(nodes=8, stages=4, seconds=24)
+    files = [NodeFiles(tmp_path, mesh.node(index), START_US) for index in range(mesh.nodes)]
+    for at_us, index, packed in in_order(mesh.digests()):
+        files[index].append(at_us, packed)
+    assert open_recording(tmp_path).knows_clocks
 
 
 class Hosts:

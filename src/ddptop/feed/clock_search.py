@@ -25,6 +25,7 @@ class ClockSearch:
         self._ticks_read = dict.fromkeys(members, 0)
         self._ends: dict[str, clocks.Ends] = {node: {} for node in members}
         self._open = set(members)
+        self._peers: set[str] = set()  # which those are set by
 
     @property
     def is_over(self) -> bool:
@@ -39,14 +40,15 @@ class ClockSearch:
         """As far as the recording goes now."""
         while self._open:
             reference = min((node for node, ends in self._ends.items() if ends), default=None)
-            if not sum(map(self._read, self._open | ({reference} if reference else set()))):
+            if not sum(map(self._read, self._open | self._peers | ({reference} if reference else set()))):
                 return
             support = clocks.align(self._ends, self.offsets_us)
             self._open = {
                 node
                 for node in self._members
-                if support.get(node, 0) < clocks.ENOUGH and self._ticks_read[node] < _MAX_TICKS
+                if len(support.get(node, ())) < clocks.ENOUGH and self._ticks_read[node] < _MAX_TICKS
             }
+            self._peers = {peer for node in self._open for peer in support.get(node, ())}
         self._ends = {}
 
     def _has_read_enough(self, node: str) -> bool:

@@ -1,6 +1,7 @@
 """Puts the nodes of a job on one clock. All ranks leave a collective together, which gives the offsets."""
 
 from collections.abc import Iterable
+from itertools import chain, islice, zip_longest
 from statistics import median_low
 
 from ..job.digest import Digest
@@ -9,6 +10,7 @@ from ..wire.samples import Tick
 
 ENOUGH = 8  # collectives in common, for a median that one late wake-up does not move
 MANY_NODES = 64
+_PASSED_ON = 12  # collectives, in a digest
 _AGREED_US = 20_000  # among so many, it is not worth the work to move a node's times by less
 DRIFT_US = 250_000  # once a clock is set it is moved only by more than this, as each move jolts its ranks' times
 
@@ -34,27 +36,39 @@ def note_ends(ends: Ends, tick: Tick | Digest) -> None:
         end_us -= sum(span.us)
 
 
-def align(ends: dict[str, Ends], offsets_us: dict[str, int], tolerance_us: int = 0) -> dict[str, int]:
-    """Correct `offsets_us` in place, and say on how many collectives each node's rests.
+def align(ends: dict[str, Ends], offsets_us: dict[str, int], tolerance_us: int = 0) -> dict[str, list[str]]:
+    """Correct `offsets_us` in place. Gives, for each collective that a node's rests on, the node that it is set by.
 
     The first node by name that has left a collective keeps its offset. So does one with none in common.
     """
     tolerance_us = max(tolerance_us, _AGREED_US * (len(offsets_us) > MANY_NODES))
     todo = sorted(node for node in ends if ends[node])
-    known: Ends = {}
-    support: dict[str, int] = {}
+    first: dict[tuple[int, int], str] = {}  # to have left each collective, of the nodes that are set
+    support: dict[str, list[str]] = {}
     while todo:
         for node in todo:
-            common = _spread_out([known[key] - end_us for key, end_us in ends[node].items() if key in known])
-            if common or not known:
-                if common and abs(median_low(common) - offsets_us[node]) > tolerance_us:
-                    offsets_us[node] = median_low(common)
-                support[node] = len(common) if known else ENOUGH
-                known.update((key, us + offsets_us[node]) for key, us in ends[node].items() if key not in known)
+            own = ends[node]
+            common = _spread_out([key for key in own if key in first])
+            if common:
+                offset_us = median_low(ends[first[key]][key] + offsets_us[first[key]] - own[key] for key in common)
+                if abs(offset_us - offsets_us[node]) > tolerance_us:
+                    offsets_us[node] = offset_us
+            if common or not first:
+                support[node] = [first[key] for key in common] or [node] * ENOUGH
+                first.update((key, node) for key in own if key not in first)
         if not any(node in support for node in todo):
             break
         todo = [node for node in todo if node not in support]  # they may meet a node that came later
     return support
+
+
+def a_few(ends: Ends) -> list[tuple[int, int, int]]:
+    """Of each group in turn, as most may be within the node. All nodes choose alike, so they have many in common."""
+    by_group: dict[int, list[tuple[int, int]]] = {}
+    for key in sorted(ends, key=hash):
+        by_group.setdefault(key[0], []).append(key)
+    in_turn = filter(None, chain.from_iterable(zip_longest(*by_group.values())))
+    return [(group, seq, ends[group, seq]) for group, seq in islice(in_turn, _PASSED_ON)]
 
 
 def ends_of(digests: Iterable[Digest]) -> Ends:
@@ -64,5 +78,5 @@ def ends_of(digests: Iterable[Digest]) -> Ends:
     return ends
 
 
-def _spread_out(values: list[int]) -> list[int]:
-    return values[:: 1 + len(values) // 256]
+def _spread_out(keys: list[tuple[int, int]]) -> list[tuple[int, int]]:
+    return keys[:: 1 + len(keys) // 256]

@@ -75,6 +75,9 @@ class Series(Struct, frozen=True, omit_defaults=True, gc=False):
 
         It goes by the lowest reading of each stretch, so it sees through noise and through a cycle.
         """
+        values = [value for _, value in (*self.whole, *self.coarse, *self.fine, *filter(None, [self.latest]))]
+        if not values or max(values) - min(values) < least_growth:
+            return None
         history = self.history
         for points in (history, history[len(history) // 2 :], self.coarse, self.recent):
             found = _climb(points, least_growth)

@@ -4,6 +4,8 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
+import msgspec
+
 from ..findings import gpu_faults
 from ..findings.diagnose import Diagnosis
 from ..findings.finding import Finding
@@ -27,7 +29,9 @@ Json = dict[str, Any]
 
 
 def dumps(value: object) -> str:
-    return json.dumps(value, indent=2, allow_nan=False)
+    """Python's own indenting is several times slower. But msgspec refuses a file name that was not UTF-8."""
+    text = json.dumps(value, allow_nan=False)
+    return json.dumps(value, indent=2) if "\\ud" in text else msgspec.json.format(text, indent=2)
 
 
 def report(diagnosis: Diagnosis, notices: Sequence[str] = ()) -> Json:

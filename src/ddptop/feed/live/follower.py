@@ -54,8 +54,8 @@ class Follower:
         self._made_of = (0, 0)
         if not self._is_on:
             self.looked.set()
-        if lead is not None:
-            threading.Thread(target=self._keep_lead, args=[lead], name="ddptop-lead", daemon=True).start()
+        self._keeper = threading.Thread(target=self._keep_lead, name="ddptop-lead", daemon=True)
+        self._keeper.start()
         self._thread = threading.Thread(target=self._run, name="ddptop-follower", daemon=True)
         self._thread.start()
 
@@ -77,10 +77,10 @@ class Follower:
         self._wake.set()
         self._thread.join(patience_s + 2 if patience_s else 0.5)
 
-    def _keep_lead(self, lead: Lead) -> None:
+    def _keep_lead(self) -> None:
         """Not on the follower's thread, as one look can take longer than the others wait."""
-        while not self._over.is_set():
-            self._is_on = lead.is_held()
+        while self._lead is not None and not self._over.is_set():
+            self._is_on = self._lead.is_held()
             self._over.wait(LOOK_EVERY_S)
 
     def _run(self) -> None:
@@ -104,6 +104,7 @@ class Follower:
         if self._posted:
             mailbox.clear(self._folder)
         if self._lead is not None and self._cursor is not None and self._cursor.model.state.ended:
+            self._keeper.join()
             self._lead.end()
         if self._writer is not None:
             if self._cursor is not None and isinstance(self._cursor.archive, Merged):

@@ -17,7 +17,6 @@ from ...wire.samples import Tick
 from .. import clocks
 
 _SECOND_US = 1_000_000
-_ENDS = 12
 _UNTOLD_WAIT_US = 100_000  # for a loader; more would look like input that is no loader's
 _USUAL_STATES = ("R", "S", "D")
 
@@ -58,8 +57,7 @@ class Outbox:
         digest.changes = self._changes(values, is_whole, digest.is_bulk)
         if digest.is_bulk:
             digests.set_details_apart(digest)
-        # All nodes choose alike, so they have most of these in common.
-        digest.ends = [(*key, self._ends[key]) for key in sorted(self._ends, key=hash)[:_ENDS]]
+        digest.ends = clocks.a_few(self._ends)
         self.pending, self._ends, self._sent_us = None, {}, tick.at_us
         return digest
 
