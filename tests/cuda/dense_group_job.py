@@ -3,6 +3,7 @@
 stall   rank 1 sleeps in a step whose collectives are not all timed
 read    the same, while rank 0's host waits for its GPU within forward
 hang    rank 1 never goes on from there
+size    rank 1 gives an all_reduce too small a tensor there
 """
 
 import sys
@@ -19,7 +20,9 @@ STEPS, STALLS = 100, (41, 57, 73)
 class Layers(nn.Linear):
     def forward(self, hidden, step):
         for layer in range(24):
-            if dist.get_rank() == 1 and layer == 12 and step in STALLS:
+            if dist.get_rank() == 1 and layer == 6 and step in STALLS and SCENARIO == "size":
+                dist.all_reduce(hidden[0])
+            if dist.get_rank() == 1 and layer == 12 and step in STALLS and SCENARIO != "size":
                 time.sleep(3600 if SCENARIO == "hang" else 1)  # stall
             time.sleep(0.001)
             if layer == 12:

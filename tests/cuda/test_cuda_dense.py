@@ -26,3 +26,10 @@ def test_a_hang_names_its_call_and_its_line(sandbox):
     assert (found["cause"], found["ranks"], line(found)) == ("missing-rank", [1], line_of(JOB, "stall"))
     (call,) = found["evidence"]["collectives"]
     assert (call["op"], call["seq"], call["line"]) == ("reduce_scatter", 997, f"{JOB.name}:{line_of(JOB, 'missed')}")
+
+
+def test_calls_that_differ_only_in_size_are_told_apart(sandbox):
+    _, found = hung(sandbox, forking(JOB, "size"))
+    assert "counted True" in sandbox.read("job.out")
+    assert (found["cause"], found["ranks"]) == ("mismatched-collective", [1])
+    assert "#991 of 64 bytes" in found["summary"] and "#991 of 256 bytes" in found["summary"]

@@ -99,3 +99,12 @@ def test_reading_the_gpus_values_for_a_batch_is_no_slow_input():
 def test_a_pause_before_quick_calls_is_a_stall_though_no_stack_was_taken_in_it():
     (stalls,) = ddptop.report(FIXTURES / "jobs" / "quick-calls")["incidents"]
     assert (stalls["kind"], stalls["count"]) == ("host", 4)
+
+
+def test_idle_time_that_ddptops_own_hooks_can_explain_is_no_warning():
+    model = model_of(open_recording(RECORDINGS / "patch_vit").ticks(0))
+    (before,) = warnings_of(report(diagnose(model.snapshot())))
+    model.state.ranks[0].probe_share = 0.1
+    found = report(diagnose(model.snapshot()))
+    assert warnings_of(found) == [] and "hooks" not in before["summary"]
+    assert "Up to 10% of the time is lost to ddptop's own hooks." in found["findings"][0]["summary"]

@@ -22,7 +22,7 @@ AXES = ("pipeline", "data", "expert", "tensor")  # the last varies fastest
 
 @dataclass(frozen=True)
 class Fault:
-    kind: str  # compute, layer, stage, balanced, input, pause, link or freeze
+    kind: str  # compute, spike, layer, stage, balanced, input, pause, link or freeze
     ranks: tuple[int, ...]
     size: float = 2.0  # a factor for compute and links; otherwise a multiple of a step's compute
 
@@ -86,6 +86,8 @@ class Program:
 
     def work(self, phase, us, layer=None):
         job, factor = self.job, self.planted("compute", "stage") or 1
+        if self.step % 11 == 7:
+            factor *= self.planted("spike") or 1
         if layer == 0 and phase == codes.FORWARD and self.planted("layer"):
             factor = 1 + (job.fault.size - 1) * 3 * job.layers
         if job.fault and job.fault.kind == "balanced" and self.step >= FAULT_FROM_STEP:

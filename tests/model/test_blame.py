@@ -126,3 +126,11 @@ def test_figures_for_each_step_leave_out_the_steps_of_warm_up_with_their_time():
     assert (slow["evidence"]["phase"], slow["evidence"]["typical_ms_per_step"]) == ("backward", 32)
     shared = finding(report_of(Job(data=2, noise=0, steps=8, transfer_us=50_000)), "comm-bound")["evidence"]
     assert (shared["syncs_per_step"], shared["exposed_ms_per_step"]) == (1, 50)
+
+
+@pytest.mark.parametrize("noise", [0.3, 0.9])
+def test_a_rank_that_is_slow_now_and_then_stands_out_among_ranks_that_vary_much(noise):
+    job = Job(data=2, layers=1, layer_us=15_000, noise=noise, steps=180, steps_ahead=1)
+    assert finding(report_of(job), "slow-compute") is None
+    found = finding(report_of(job := replace(job, fault=Fault("spike", (1,), 6))), "slow-compute")
+    assert found["ranks"] == [1] and found["cost"] == pytest.approx(job.saving(), abs=0.05)

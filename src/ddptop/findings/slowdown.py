@@ -165,7 +165,7 @@ def time_left(snapshot: Snapshot, waiting: Iterable[tuple[int, int]]) -> float |
         for key, for_us in waiting
         if (group := snapshot.groups.get(key)) and group.timeout_s
     ]
-    return max(0.0, min(left)) if left and not snapshot.ended else None
+    return max(0.0, min(left)) if left and not (snapshot.ended or snapshot.cut_short) else None
 
 
 def timeout_sentence(left_s: float | None) -> str:

@@ -33,6 +33,7 @@ def check(snapshot: Snapshot, found: Sequence[Finding]) -> list[Finding]:
         sum(finding.cost or 0 for finding in found if finding.within_compute and finding.code != "inefficient"),
         (usual.steady_phases_us[codes.HOST] - usual.lost_us[causes.PAUSE] + usual.steady_peer_us) / whole.wall_us,
     )
+    claimed = max(claimed, usual.slack_us / whole.wall_us)  # the screen says which ranks were out of view
     stall_us = max((rank.now.for_us for rank in snapshot.ranks.values() if rank.now and rank.waiting), default=0)
     share = (usual.steady_us - sum(usual.compute_us) - stall_us) / whole.wall_us - claimed  # that may become a hang
     comm = (usual.steady_phases_us[codes.BLOCKED] - usual.steady_peer_us) / whole.wall_us

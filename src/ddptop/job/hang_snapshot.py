@@ -10,7 +10,7 @@ from ..stacks.signs import EVALUATING
 from ..wire import codes
 from ..wire.frames import own_frame
 from ..wire.pace import SEEN_US, Pace
-from ..wire.samples import Frame, RankTick, Span
+from ..wire.samples import Frame, RankTick, Span, Sync
 from . import incidents, signs_of_life
 from .digest import Digest, Move
 from .process_groups import Groups
@@ -155,8 +155,9 @@ def _position(rank: RankState) -> Position:
     position.trains = rank.trains or rank.steps > 0
     position.waiting, position.waits_for = rank.waiting, rank.waits_for
     position.left_behind, position.gpu_busy = rank.left_behind, bool(rank.stream and rank.stream.busy)
-    position.on_its_way = rank.waiting is not None and (rank.last_op, *rank.waiting[2:4]) in rank.turns
-    before = sum(count for turn, count in rank.turns.items() if rank.waiting and turn[1:] == rank.waiting[2:4])
+    alike = [turn for turn in rank.turns if _is_alike(rank.waiting, *turn[1:])]
+    position.on_its_way = any(turn[0] == rank.last_op for turn in alike)
+    before = sum(map(rank.turns.__getitem__, alike))
     position.familiar, position.routine = before > 0, 2 * before > max(_STEPS_FOR_A_ROUTINE, rank.steps)
     position.loop_state = rank.loop_state
     if now.phase == codes.BACKWARD and _is_compiling(rank):
@@ -170,6 +171,11 @@ def _position(rank: RankState) -> Position:
     if worker is not None:
         position.worker, position.worker_where = worker, incidents.where_now(rank, worker.id)
     return position
+
+
+def _is_alike(sync: Sync | None, op: str, nbytes: int) -> bool:
+    """The flight recorder may give a call without its size."""
+    return sync is not None and sync.op == op and sync.nbytes in (0, nbytes)
 
 
 def _is_compiling(rank: RankState) -> bool:

@@ -10,12 +10,12 @@ import numpy as np
 from ..wire import codes
 from ..wire.samples import Group, Span
 from . import rows as r
-from .arrays import Floats, Ints, following, largest, position, quantile
+from .arrays import Floats, Ints, Mask, following, largest, position, quantile
 from .matching import Graph
 from .state import RankState
 
 ROLES = {"tensor": "tp", "expert": "ep", "pipeline": "pp", "data": "dp"}
-TRAFFIC = ("calls", "bytes", "comm_us", "peer_us", "votes.all", *(f"votes.{role}" for role in ROLES))
+TRAFFIC = ("calls", "bytes", "comm_us", "peer_us", "stays", "votes.all", *(f"votes.{role}" for role in ROLES))
 _WORDS = {"data": "dp|ddp|fsdp|data|edp", "pipeline": "pp|pipeline", "tensor": "tp|tensor", "expert": "ep|expert"}
 _MORE_THAN_METRICS = 64  # bytes
 _A_PASS = 0.25  # of a rank's median backward
@@ -89,8 +89,11 @@ def passes(graph: Graph) -> Ints:
     return np.asarray((found & graph.message) + graph.rows[:, r.PASSES])
 
 
-def traffic(graph: Graph, wait_us: Floats, staged: Ints, sharded: Ints) -> Floats:
-    """What each row adds to its group's `TRAFFIC`. `staged` and `sharded` tell of its rank."""
+def traffic(graph: Graph, wait_us: Floats, staged: Ints, sharded: Ints, late: Mask) -> Floats:
+    """What each row adds to its group's `TRAFFIC`. `staged` and `sharded` tell of its rank.
+
+    A row that is too `late` to be matched has been counted with the other ranks' part.
+    """
     rows, kind = graph.rows, graph.rows[:, r.OP]
     call = largest(graph.op, graph.launches, graph.ops)[graph.op] == np.arange(len(rows))
     call &= graph.launches | ~(r.flagged(rows, r.LAUNCH) | (kind == r.OPS["recv"]))
@@ -109,15 +112,16 @@ def traffic(graph: Graph, wait_us: Floats, staged: Ints, sharded: Ints) -> Float
             (kind == r.OPS["gradients"]) | sharding | (sums_up & ~in_forward & backward[latest] & ~backward[coming]),
         ]
     )
-    sizes = call[:, None] * rows[:, [r.CALLS, r.NBYTES]]
-    return np.column_stack([sizes, rows[:, r.WAIT_US] - wait_us, wait_us, voting, *votes])
+    sizes = (call & ~late)[:, None] * rows[:, [r.CALLS, r.NBYTES]]
+    stays = graph.waits * rows[:, r.CALLS]
+    return np.column_stack([sizes, rows[:, r.WAIT_US] - wait_us, wait_us, stays, voting, *votes])
 
 
 def uses(groups: Mapping[int, Group], keys: list[int], totals: Ints, replicas: set[int | None]) -> dict[int, GroupUse]:
     by_key = dict(zip(keys, totals.tolist(), strict=True))
     found = {}
     for key, group in groups.items():
-        calls, nbytes, comm_us, peer_us, voters, *votes = by_key.get(key, [0] * len(TRAFFIC))
+        calls, nbytes, comm_us, peer_us, _, voters, *votes = by_key.get(key, [0] * len(TRAFFIC))
         shown = list(ROLES)[votes.index(max(votes))] if max(votes) > _ENOUGH_VOTES * voters else None
         role = "data" if key in replicas else _named_role(group.description) or shown
         found[key] = GroupUse(group, role, calls, nbytes, comm_us, peer_us)

@@ -20,7 +20,8 @@ _HIDES_MUCH = 0.15  # of the wall time; the small losses of any job overlap too
 
 T = TypeVar("T")
 _NEARLY_EVERY_STEP = 0.8
-_ONE_IN = 4  # nodes may have been
+_ONE_IN = 4  # nodes may have been late
+_LOST_US = 5_000_000  # of its time, for a rank to have been lost
 _FEW = 2  # collectives, as at the start and the end
 
 
@@ -179,19 +180,19 @@ def _costs(counters: Ints, wall_us: int, timed: bool, nodes: int) -> Floats:
         costs = 1 - ((busy_us - lost_us) / steps).max(axis=0) / max(1e-9, (busy_us / steps).max())
     else:
         costs = (
-            np.minimum(
-                _least(counters[:, SPAN["lead_us"]], counters[:, [AT["slack_us"]]], nodes), lost_us.sum(axis=0)
-            ).clip(0, wall_us)
+            np.minimum(_least(counters[:, SPAN["lead_us"]], counters, nodes), lost_us.sum(axis=0)).clip(0, wall_us)
             / wall_us
         )
     return np.asarray(costs)
 
 
-def _least(leads_us: Ints, slack_us: Ints, nodes: int) -> Ints:
-    """The job gains what its last rank does. But a node that was lost or late has missed some of its lead."""
-    place = len(leads_us) * (nodes // _ONE_IN) // max(1, nodes)
-    found: Ints = np.maximum(leads_us.min(axis=0), np.partition(leads_us - slack_us, place, axis=0)[place])
-    return found if place else leads_us.min(axis=0)
+def _least(leads_us: Ints, counters: Ints, nodes: int) -> Ints:
+    """The job gains what its last rank does. But a node that is lost, or was late, has missed some of its lead."""
+    totals_us = counters[:, SPAN["phases_us"]].sum(axis=1)
+    own_us = (leads_us - counters[:, [AT["slack_us"]]])[totals_us > totals_us.max() - _LOST_US]
+    place = len(own_us) * (nodes // _ONE_IN) // max(1, nodes)
+    found: Ints = np.maximum(leads_us.min(axis=0), np.partition(own_us, place, axis=0)[place])
+    return found
 
 
 def _for_all_steps(counters: Ints) -> Floats:
@@ -213,7 +214,6 @@ def _shared_costs(counters: Ints, wall_us: int, costs: Floats, nodes: int) -> Fl
     hidden[hidden < _HIDES_MUCH] = 0
     shared = min(
         hidden.sum(),
-        int(_least(counters[:, AT["joint_lead_us"]], counters[:, AT["slack_us"]], nodes)) / wall_us
-        - costs[causes.APART].sum(),
+        int(_least(counters[:, [AT["joint_lead_us"]]], counters, nodes)[0]) / wall_us - costs[causes.APART].sum(),
     )
     return hidden * shared / hidden.sum() if shared >= _HIDES_MUCH and np.count_nonzero(hidden) > 1 else hidden * 0

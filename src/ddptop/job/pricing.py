@@ -11,7 +11,8 @@ from .arrays import Floats, Ints, ratio, sums
 from .comparison import compare
 from .matching import Graph
 from .schedule import Schedule, schedule_of
-from .state import State
+from .state import State, values_of
+from .totals import Table
 from .what_if import arrivals, replay, slow_transfers, unseen_waits
 
 _PAUSES = [causes.INPUT, causes.PAUSE, causes.GC, causes.COMPILE]
@@ -24,7 +25,9 @@ class Pricing:
         self.compared = compare(graph, stage)
         self._slow_us = slow_transfers(graph)
         self._unseen_us = unseen_waits(graph, self.compared.own_us, self._slow_us)
-        self.graph = dataclasses.replace(graph, comm_us=graph.comm_us - self._unseen_us.astype(np.int64))
+        comm_us = graph.comm_us - self._unseen_us.astype(np.int64)
+        self._blind_us = _waits_for_the_missing(graph, comm_us, state.settled_traffic)
+        self.graph = dataclasses.replace(graph, comm_us=comm_us - self._blind_us)
         self.jitter_us = self._find_jitter()
         self._schedule = self._find_schedule()
         self.steady = ~graph.in_any_member(r.flagged(graph.rows, r.UNSTEADY))
@@ -79,7 +82,7 @@ class Pricing:
         own_us = np.column_stack([as_run_us, compared.even_us, mended_us, as_run_us[:, None] - lost_us * ~in_comm])
         comm_us = blocked_us[:, None] - np.column_stack([np.zeros((len(lost_us), 3)), lost_us * in_comm])
         # A wait for a rank that has not come is slack for every cause.
-        self.slack_us = slack_us = graph.wait_us * ~graph.tied
+        self.slack_us = slack_us = graph.wait_us * ~graph.tied + self._blind_us
         comm_us[:, 0] += slack_us
         comm_us[:, 1] = graph.comm_us - self.jitter_us
         returning_us = np.max(list(schedule.returning_us.values()), axis=0) if schedule else 0
@@ -113,7 +116,7 @@ class Pricing:
         scheduled = graph.message | (self._stage >= 0)
         explained_us = np.where(scheduled & graph.tied, np.minimum(wait_us, replayed_us), self.wait_us)
         avoidable_us = np.maximum(explained_us - self._blameless_us, 0)
-        self.wait_us += self._unseen_us + self.jitter_us
+        self.wait_us += self._unseen_us + self.jitter_us + self._blind_us
         last = blame.last_arrivals(graph, arrivals_us)
         excess_us, slow_us = self.compared.excess_us, self._slow_us - self._unseen_us
         cause = blame.causes_of(graph, last, replayed_us, excess_us, slow_us, avoidable_us, scheduled)
@@ -129,3 +132,14 @@ class Pricing:
         scheduled &= graph.absent & (graph.wait_us < usual_us)
         self.culprit[(self.culprit == graph.rank) | scheduled] = -1
         self.charged_us = avoidable_us * (self.culprit >= 0)
+
+
+def _waits_for_the_missing(graph: Graph, comm_us: Ints, traffic: Table) -> Ints:
+    """Where a rank's part was lost or came late, the shortest stay may be a wait for it. The group's past tells."""
+    blind = np.flatnonzero(graph.missed & graph.waits & ~(graph.pending | graph.exchange))
+    keys, at = np.unique(graph.rows[blind, r.GROUP], return_inverse=True)
+    stays, transfers_us = values_of(traffic, keys.tolist(), ("stays", "comm_us")).T
+    usual_us = ratio(transfers_us, stays)[at] * graph.rows[blind, r.CALLS]
+    found = np.zeros_like(comm_us)
+    found[blind] = np.maximum(comm_us[blind] - usual_us, 0) * (stays[at] > 0)
+    return found

@@ -39,6 +39,7 @@ LAUNCH, JOINED, FOLDED = codes.LAUNCH, codes.JOINED, codes.FOLDED
 COUNTED = 64  # in the settled counters, and kept only as the context of later rows
 REVIEWED = 128  # for incidents, and for who holds whom up
 IN_FORWARD = 256  # some of the collectives that it stands for were
+MISSED = 512  # it was counted while a peer's part was missing
 
 EXCHANGE = "exchange"  # all of a step's sends and receives in one group, as `exchanges.py` makes it
 OPS = {name: number for number, name in enumerate((*codes.OPS, EXCHANGE))}

@@ -6,7 +6,7 @@ settled counters, and two of them stay as the context of what follows.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Set
+from collections.abc import Callable, Iterable, Iterator, Mapping, Set
 
 import numpy as np
 from msgspec.structs import replace
@@ -18,11 +18,13 @@ from .arrays import Array, Floats, Ints, Mask, largest, numbered, quantile, sums
 from .matching import match
 from .pricing import Pricing
 from .process_groups import Groups
-from .state import State, table_of, values_of
+from .state import RankState, State, table_of, values_of
 from .step_sample import Sample
 from .totals import Incident, Table
 
 _ROUNDS_KEPT = 2
+_LATE_US = 2_000_000
+_GIVEN_UP_US = 30_000_000
 
 
 class Settlement:
@@ -38,8 +40,7 @@ class Settlement:
     @staticmethod
     def of_finished_steps(state: State, groups: Groups, heard: Set[int]) -> Settlement | None:
         """Of a sample of them. Nothing in it can change any more."""
-        ranks = [state.ranks[number] for number in heard] or state.ranks.values()
-        finished = min(rank.steps or rank.batches - r.BY_BATCHES for rank in ranks)
+        finished = _finished([state.ranks[number] for number in heard] or state.ranks.values())
         earlier, waiting = r.columns_of([state.rows]), state.arrived
         if not (is_counted := earlier[r.FLAGS] & r.COUNTED != 0).all():
             earlier, waiting = r.taken(earlier, is_counted), [r.packed(r.taken(earlier, ~is_counted)), *waiting]
@@ -70,7 +71,9 @@ class Settlement:
         self._weights = np.ones(len(rows)) if sample is None else step_sample.weights_of(rows, sample)
         self._added = self._add_up()
         sharded = np.array([rank.facts.fsdp or 0 for rank in ranks])[rank]
-        self._traffic = mesh.traffic(self._graph, self.wait_us, self._stage + 1, sharded)
+        late = graph.missed & (rows[:, r.END_US] < state.settled_us - _LATE_US) & (rows[:, r.STEP] < _finished(ranks))
+        late |= ~graph.missed & graph.in_any_member(r.flagged(rows, r.MISSED))
+        self._traffic = mesh.traffic(self._graph, self.wait_us, self._stage + 1, sharded, late)
 
     def counters(self, chosen: Mask | None = None) -> Table:
         """The settled counters with the chosen rows, or else with all up to now."""
@@ -145,7 +148,7 @@ class Settlement:
         """Bring the state's counters up to now, and settle the rounds that can no longer change."""
         state, graph, rows = self._state, self._graph, self._graph.rows
         state.current, state.current_traffic = self.counters(), self.traffic()
-        unsure = graph.in_any_member(graph.pending | ~self._priced.closed)
+        unsure = self._with_peers(graph.pending | ~self._priced.closed)
         matched = graph.tied & ~unsure & ~r.flagged(rows, r.REVIEWED)
         self._report_stalls(matched, report)
         self._note_who_holds_whom(matched & (self._priced.charged_us > 0))
@@ -158,7 +161,7 @@ class Settlement:
             state.settled_traffic = state.traffic = state.current_traffic
             due, kept, later = self._new, rows[:, r.STEP] == rows[:, r.STEP].max(), self._sample.later
         state.unmatched += len(np.unique(graph.op[due & graph.missed & ~graph.absent & self._priced.steady]))
-        rows[due, r.FLAGS] |= r.COUNTED
+        rows[due, r.FLAGS] |= r.COUNTED | r.MISSED * graph.missed[due]
         state.rows, state.arrived = r.packed(own := r.taken(self._columns, kept)), [r.packed(later)]
         intake.keep_stays(state, own, later)
 
@@ -176,7 +179,12 @@ class Settlement:
         # The round before an unsure one may lack its peers' last rows.
         if (due := self._new & (self._rounds_before(unsure) > 1)).any():
             state.settled, state.settled_traffic = self.counters(due), self.traffic(due)
-        return due, (self._rounds_before(graph.in_any_member(self._new & ~due)) <= _ROUNDS_KEPT) & self._priced.closed
+        return due, (self._rounds_before(self._with_peers(self._new & ~due)) <= _ROUNDS_KEPT) & self._priced.closed
+
+    def _with_peers(self, among: Mask) -> Mask:
+        """But not for long, or the last rows of a lost rank would hold back all that its peers do from then on."""
+        is_recent = self._graph.rows[:, r.END_US] > self._horizon_us - _GIVEN_UP_US
+        return among | self._graph.in_any_member(among & is_recent)
 
     def _rounds_before(self, marked: Mask) -> Ints:
         """How many rounds each row lies before the first marked row of its rank."""
@@ -231,6 +239,11 @@ class Settlement:
             old = each.held_by or (-1, 0, 0)
             weight = old[2] + (us if new == old[:2] else -us)
             each.held_by = (*old[:2], weight) if weight >= 0 else (*new, -weight)
+
+
+def _finished(ranks: Iterable[RankState]) -> int:
+    """The first step, as rows have it, that some of them have not finished."""
+    return min(rank.steps or rank.batches - r.BY_BATCHES for rank in ranks)
 
 
 def _own_counters(rows: Mapping[int, Ints], all_steady: Mask) -> dict[int, Array]:

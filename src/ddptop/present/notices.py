@@ -92,7 +92,7 @@ def _of_the_job(snapshot: Snapshot) -> list[str]:
     if snapshot.unmatched:
         notices.append(
             f"{words.count(snapshot.unmatched, 'collective')} could not be matched, as some ranks reported them "
-            "late or never. Time spent waiting for those ranks is counted as communication."
+            "late or never. No rank is blamed for the time that others waited in them."
         )
     if missing := snapshot.incidents_lost:
         notices.append(f"The recording has lost the details of {words.count(missing, 'stall')}. Totals include them.")

@@ -130,6 +130,11 @@ class CudaClock:
         ):
             self.stream = stream
 
+    def counted_bytes(self) -> dict[tuple[int, int], int]:
+        """By group and seq, of the counted collectives that the device may not have finished."""
+        every = filter(None, [*(mark[-1] for mark in self._pending.copy()), self._counted])
+        return {(sync[0], sync[1]): sync[3] for counted in every for sync in counted.syncs}
+
     def count(self, sync: SyncFields) -> bool:
         """In place of two marks around a wait. False if the device is behind, and the wait must be timed."""
         now_ns, timer = monotonic_ns(), self._timer

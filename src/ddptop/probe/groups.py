@@ -13,12 +13,12 @@ from ..wire.codes import TAG_SHIFT
 from ..wire.debug import ignoring
 from ..wire.ranges import to_strided
 from . import dense, devices, guard, private, stream_watch
-from .cuda_clock import Capture
+from .cuda_clock import Capture, CudaClock
 from .rank import rank
 
 _DESTROYED_KEPT = 50
 _TAGS = 1024
-_Unfinished = tuple[int, int, str, list[tuple[str, int, str]]]  # group, seq, name, and the call's stack
+_Unfinished = tuple[int, int, str, int, list[tuple[str, int, str]]]  # group, seq, name, and the call's stack
 
 
 class Group:
@@ -134,6 +134,7 @@ def _unfinished(request: object) -> list[_Unfinished] | None:
             return None
         backends = {"nccl" if "nccl" in group.backend else "gloo" for group in groups.values()}
         entries = [entry for backend in backends for entry in private.unfinished_collectives(backend)]
+    sizes = rank.clock.counted_bytes() if isinstance(rank.clock, CudaClock) else {}
     for entry in entries:
         group = groups.get(entry["process_group"][0])
         if group is None or entry.get("is_p2p"):
@@ -141,5 +142,6 @@ def _unfinished(request: object) -> list[_Unfinished] | None:
         if at is None or stream_watch.may_hold_up(at, group.key, entry["time_created_ns"]):
             frames = [(each["filename"], each["line"], each["name"]) for each in entry.get("frames", ())[:60]]
             seq = entry["collective_seq_id"] - group.skew
-            oldest.setdefault(group.name, (group.key, seq, entry["profiling_name"], [] if oldest else frames))
+            name, nbytes = entry["profiling_name"], sizes.get((group.key, seq), 0)
+            oldest.setdefault(group.name, (group.key, seq, name, nbytes, [] if oldest else frames))
     return list(oldest.values())

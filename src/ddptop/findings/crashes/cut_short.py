@@ -8,6 +8,7 @@ from .. import settings, words
 from ..finding import Finding
 
 _LOW_MB = 100
+_AHEAD = 10  # steps, which no rank makes once a peer has died
 _RUNS_OUT_US = 5_000_000  # at the latest rate; the last reading may be a second or two before the end
 _CHANGE = 0.1  # of the free memory, for it to have fallen
 
@@ -23,14 +24,20 @@ _OTHER_FIX = (
 
 def finding(snapshot: Snapshot) -> Finding | None:
     """None where the ranks had all ended by then, so that how they did is known."""
-    live = {rank.node for rank in snapshot.ranks.values() if rank.now}
+    # If other ranks made many more steps, then only ddptop had stopped on that node, and a notice says so.
+    alone = {
+        rank.node for rank in map(snapshot.ranks.__getitem__, snapshot.lost) if rank.steps + _AHEAD < snapshot.steps
+    }
+    alone = {name for name in alone if not _ran_out(snapshot.nodes[name])}
+    live = {rank.node for rank in snapshot.ranks.values() if rank.now} - alone
     silent = {
         name: node for name, node in snapshot.nodes.items() if not node.end and (name in live or not snapshot.ranks)
     }
     if not snapshot.cut_short or not silent:
         return None
     name, node = min(silent.items(), key=lambda item: (not _ran_out(item[1]), item[1].at_us))
-    is_low, when = _ran_out(node), f"at step {snapshot.steps:,}" if snapshot.steps else "before the first step"
+    step = max((rank.steps for rank in snapshot.ranks.values() if rank.node == name), default=0)
+    is_low, when = _ran_out(node), f"at step {step:,}" if step else "before the first step"
     return Finding(
         "crash",
         "cut-short",
@@ -40,7 +47,7 @@ def finding(snapshot: Snapshot) -> Finding | None:
         _MEMORY_FIX if is_low else _OTHER_FIX,
         evidence={
             "host": node.host,
-            "step": snapshot.steps,
+            "step": step,
             "free_memory": [{"at_s": round((at_us - node.at_us) / 1e6), "free_mb": mb} for at_us, mb in _free_mb(node)],
         },
     )

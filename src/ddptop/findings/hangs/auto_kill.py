@@ -15,12 +15,13 @@ def reason_to_spare(snapshot: Snapshot) -> str | None:
         return "it was already asked to stop"
     for position in still.positions:
         if why := _reason(position):
+            why = "is on a lost node, so ddptop cannot tell what it is doing" if position.rank in snapshot.lost else why
             return f"rank {position.rank} {why}"
     # Ranks that are out of view may be saving, and all that are in view only wait for them.
     stuck = [position for position in still.positions if not position.waiting]
     rendezvous = all(position.waiting and position.waiting.op == "rendezvous" for position in still.positions)
     if snapshot.unseen and not rendezvous and (not stuck or len(stuck) == len(still.positions)):
-        return f"{words.ranks(snapshot.unseen)} cannot be seen. Give all nodes one shared --out folder"
+        return f"{words.ranks(snapshot.unseen)} cannot be seen from here. With a shared --out folder, one node decides"
     return None
 
 

@@ -54,7 +54,9 @@ def all_waiting(snapshot: Snapshot, still: HangSnapshot, waiters: list[Position]
             [],
             f"All ranks that ddptop can see are waiting in {here}. The culprit may be among {words.ranks(hidden)}, "
             "which ddptop cannot see.",
-            "Look at the other nodes too, with a shared --out folder or `ddptop attach --hosts`.",
+            "Look at the other nodes too, with a shared --out folder or `ddptop attach --hosts`."
+            if snapshot.unseen
+            else "Run `ddptop attach` on the lost node, or read its log.",
         )
     if sampled:
         return Verdict(
@@ -153,9 +155,12 @@ def by_collective(waiters: list[Position]) -> list[list[Position]]:
     Between equals, the usual path is the one taken before, or else that of every step.
     """
     sides: defaultdict[object, list[Position]] = defaultdict(list)
+    sizes = Counter(position.waiting for position in waiters if position.waiting and position.waiting.nbytes)
+    usual = {sync[:3]: sync.nbytes for sync, _ in reversed(sizes.most_common())}  # for a rank that has given no size
     for position in waiters:
-        assert position.waiting is not None
-        sides[position.waiting if position.waiting.op == "all_reduce" else position.waiting[:3]].append(position)
+        sync = position.waiting
+        assert sync is not None
+        sides[sync[:3], (sync.nbytes or usual.get(sync[:3])) if sync.op == "all_reduce" else None].append(position)
     return sorted(sides.values(), key=_weight, reverse=True)
 
 
@@ -172,8 +177,10 @@ def _mismatched(sides: list[list[Position]]) -> Verdict:
     minority = sorted(
         (position for side in sides[0 if tie else 1 :] for position in side), key=lambda position: position.rank
     )
+    by_size = len({side[0].waiting and side[0].waiting[:3] for side in sides[:2]}) == 1
     said = [
-        f"{words.ranks(ranks_of(side))} in {words.call(sync)}{words.at(side[0].where)}"
+        f"{words.ranks(ranks_of(side))} in {words.call(sync)}{f' of {sync.nbytes:,} bytes' * by_size}"
+        f"{words.at(side[0].where)}"
         for side in (sides[1], sides[0])
         if (sync := side[0].waiting)
     ]

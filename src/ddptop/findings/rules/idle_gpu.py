@@ -25,6 +25,7 @@ _CAUSES = {
     gpu_idle.HELD: None,
 }
 _RANKS_SAMPLED = 4
+_IS_THE_PROBES = 0.25  # of a loss. From there on, the severity follows only the rest.
 _LOOP = 0.03  # of the time. It has a line and an easy fix, so less is worth saying.
 _LEAST_KERNEL_US = 2  # that the GPU takes for any kernel, and that one launch for a whole loop saves
 _STRAGGLING = (causes.STRAGGLE, causes.STAGE)
@@ -101,6 +102,12 @@ def _finding(idling: Idling, kind: str) -> Finding | None:
     culprits = _culprits(idling, kind)
     if len(culprits) < len(snapshot.ranks) and _makes_a_straggler(idling):
         return None
+    own = idling.rank.probe_share or 0
+    if kind in (gpu_idle.SYNC, gpu_idle.LAUNCH) and own >= max(INFO, _IS_THE_PROBES * cost.level):
+        cost = replace(cost, level=cost.level - own)
+        said = said._replace(
+            summary=f"{said.summary} Up to {min(own, cost.whole_cost):.0%} of the time is lost to ddptop's own hooks."
+        )
     return Finding(
         "slow-input" if kind == gpu_idle.COPY else "idle-gpu",
         said.cause or _CAUSES[kind],

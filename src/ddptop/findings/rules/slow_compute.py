@@ -41,18 +41,26 @@ def check(snapshot: Snapshot) -> Iterator[Finding]:
     culprits = [
         number
         for number in slowdown.leaders(lost_us)
-        if lost_us[number] - lost_us[typicals[number]] >= _noise_us(snapshot, cost, number, typicals[number])
-        if lost_us[number] >= _BEYOND_JITTER * lost_us[typicals[number]]
+        if _stands_out(
+            lost_us[number], lost_us[typicals[number]], _noise_us(snapshot, cost, number, typicals[number]), is_uneven
+        )
     ]
     if culprits:
         # Other ranks' jitter lies side by side, so its sum would grow with their number and mean nothing.
         critical_us = max(1.0, cost.period.costs[causes.STRAGGLE] * cost.period.wall_us)
-        portion = min(1.0, sum(lost_us[culprit] for culprit in culprits) / critical_us)
+        portion = min(1.0, sum(lost_us[each] - lost_us[typicals[each]] for each in culprits) / critical_us)
         yield _one_rank(snapshot, cost.scaled(portion), culprits, typicals[max(culprits, key=lost_us.__getitem__)])
     elif is_uneven:
         yield _rotating(by_shape, snapshot)
     else:
         yield from _scattered(snapshot, cost)
+
+
+def _stands_out(lost_us: int, typical_us: int, noise_us: float, is_uneven: bool) -> bool:
+    """Where all ranks vary much, it takes a wider margin. Batches of different sizes can give any."""
+    if lost_us >= _BEYOND_JITTER * typical_us:
+        return lost_us - typical_us >= noise_us
+    return lost_us - typical_us >= _BEYOND_JITTER * noise_us and not is_uneven
 
 
 def _noise_us(snapshot: Snapshot, cost: Slowdown, slow: int, typical: int) -> float:

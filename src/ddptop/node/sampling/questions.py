@@ -46,11 +46,11 @@ def methods(process: Process, loaders: list[int]) -> dict[int, list[Method]]:
 
 
 def flight(number: int, rank: ProbedRank) -> Flight | None:
-    since_ns, entries = rank.since_ns, answer(rank, "flight", list[tuple[int, int, str, list[RawFrame]]], timeout_s=2)
+    since_ns, entries = rank.since_ns, answer(rank, "flight", list[tuple[int, int, str, int, list[RawFrame]]], 2)
     if entries is None or since_ns is None or not rank.is_still(since_ns):
         return None
-    called_at = own_frame(rank.sources.stack(entries[0][3])) if entries else None
-    return Flight(number, [Sync(group, seq, op_of(name)) for group, seq, name, _ in entries], called_at)
+    called_at = own_frame(rank.sources.stack(entries[0][-1])) if entries else None
+    return Flight(number, [Sync(group, seq, op_of(name), nbytes) for group, seq, name, nbytes, _ in entries], called_at)
 
 
 def loop_state(number: int, rank: ProbedRank) -> LoopState | None:
