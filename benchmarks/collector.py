@@ -19,6 +19,7 @@ from jobs import DDPTOP, RunningJob, read_report
 from terminal import Terminal
 
 HERE = Path(__file__).parent
+RANKS = 8
 SETTLE_S = 10
 MEASURED_S = 40
 SETTLED_S, SURVEY_S = 135, 120  # from when, and how often, a healthy job gets its rare burst of samples
@@ -60,6 +61,7 @@ def beside(script: str, argument: str = "", settle_s: int = SETTLE_S, for_s: int
             own, its = (100 * (cpu_s(each) - s) / for_s for each, s in zip((collector, launcher), before, strict=True))
             report = read_report(recording)
             ranks, seconds = report["ranks"], report["ranks"][0]["seconds"]["total"]
+            assert len(ranks) == RANKS, f"ddptop took {len(ranks)} of the {RANKS} ranks for this job"
             members = {each["rank"] for each in ranks}
             rate = sum(each["calls"] * len(members.intersection(each["ranks"])) for each in report["groups"]) / seconds
             print(

@@ -29,7 +29,7 @@ def train(number: int, rate: int) -> None:
     rank.start()
     within = {"key": 1, "name": "tp", "ranks": [(0, RANKS - 1)]}
     across = {"key": 2 + number, "name": f"dp{number}", "ranks": [(number, number + RANKS)], "stride": RANKS}
-    rank.facts.update(rank=number, world_size=2 * RANKS, joined=True, groups=[within, across])
+    rank.facts.update(rank=number, world_size=2 * RANKS, joined=True, family="dense", groups=[within, across])
     rank.publish()
     near = far = 0
     while True:

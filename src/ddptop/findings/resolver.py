@@ -65,7 +65,7 @@ def _with_symptoms_explained(findings: list[Finding]) -> list[Finding]:
         for symptom in [
             finding
             for finding in _without(findings, cause)
-            if finding.code in cause.explains and {*finding.ranks} & {*cause.ranks}
+            if finding.code in cause.explains and {*finding.ranks} & {*cause.ranks} and not _is_apart(cause, finding)
         ]:
             if cause.code == "hang":
                 findings = _without(findings, symptom)
@@ -75,6 +75,11 @@ def _with_symptoms_explained(findings: list[Finding]) -> list[Finding]:
             elif left and symptom.cost:
                 findings, left = _swapped(findings, symptom, _less(symptom, left)), 0
     return findings
+
+
+def _is_apart(cause: Finding, symptom: Finding) -> bool:
+    """A few ranks are slow at a line of their own, and others have the cause too."""
+    return cause.within_compute and {*cause.ranks} > {*symptom.ranks} and symptom.where not in (None, cause.where)
 
 
 def _explains_all(cause: Finding, estimate: float | None, symptom: Finding) -> bool:
