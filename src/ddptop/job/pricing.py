@@ -126,9 +126,7 @@ class Pricing:
             np.isin(absent, self._numbers), np.searchsorted(self._numbers, absent), -1
         )
         # In a pipeline some waiting is the schedule's, which only a longer wait in progress outlasts.
-        usual_us = np.array([rank.usual_step_us or 0 for rank in map(self._state.ranks.__getitem__, self._numbers)])[
-            graph.rank
-        ]
+        usual_us = np.array([self._state.ranks[number].usual_step_us or 0 for number in self._numbers])[graph.rank]
         scheduled &= graph.absent & (graph.wait_us < usual_us)
         self.culprit[(self.culprit == graph.rank) | scheduled] = -1
         self.charged_us = avoidable_us * (self.culprit >= 0)

@@ -18,7 +18,7 @@ from .rank import rank
 
 _DESTROYED_KEPT = 50
 _TAGS = 1024
-_Unfinished = tuple[int, int, str, int, list[tuple[str, int, str]]]  # group, seq, name, and the call's stack
+_Unfinished = tuple[int, int, str, int, list[tuple[str, int, str]]]  # group, seq, name, bytes, and the call's stack
 
 
 class Group:

@@ -24,16 +24,19 @@ _OTHER_FIX = (
 
 def finding(snapshot: Snapshot) -> Finding | None:
     """None where the ranks had all ended by then, so that how they did is known."""
+    if not snapshot.cut_short:
+        return None
     # If other ranks made many more steps, then only ddptop had stopped on that node, and a notice says so.
     alone = {
-        rank.node for rank in map(snapshot.ranks.__getitem__, snapshot.lost) if rank.steps + _AHEAD < snapshot.steps
+        rank.node
+        for rank in map(snapshot.ranks.__getitem__, snapshot.lost)
+        if rank.steps + _AHEAD < snapshot.steps and not _ran_out(snapshot.nodes[rank.node])
     }
-    alone = {name for name in alone if not _ran_out(snapshot.nodes[name])}
     live = {rank.node for rank in snapshot.ranks.values() if rank.now} - alone
     silent = {
         name: node for name, node in snapshot.nodes.items() if not node.end and (name in live or not snapshot.ranks)
     }
-    if not snapshot.cut_short or not silent:
+    if not silent:
         return None
     name, node = min(silent.items(), key=lambda item: (not _ran_out(item[1]), item[1].at_us))
     step = max((rank.steps for rank in snapshot.ranks.values() if rank.node == name), default=0)
