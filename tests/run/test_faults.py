@@ -15,7 +15,7 @@ import pytest
 from harness import DDPTOP, JOBS, PATIENCE_S, python, until
 
 from ddptop.node import protocol
-from ddptop.wire.runtime import socket_address
+from ddptop.wire.runtime import ASK_SUFFIX, socket_address
 
 EXIT_CODE = 3
 JOB = python(JOBS / "patient.py", EXIT_CODE)
@@ -98,6 +98,22 @@ def test_ranks_that_swap_their_guessed_numbers_begin_no_attempt(sandbox):
     assert run.wait(PATIENCE_S) == 0
     report = sandbox.report(sandbox.recording())
     assert (report["job"]["attempt"], [rank["steps"] for rank in report["ranks"]]) == (0, [3, 3])
+
+
+@pytest.mark.parametrize("numbers", ["store', rank=1, world_size=2", "store?rank=1&world_size=2'"])
+def test_a_rank_has_its_own_number_from_the_first_tick_however_slowly_the_probe_starts(sandbox, numbers):
+    script = (
+        "import os, sys, time, torch.distributed as dist\n"
+        "def hold(event, args):\n"
+        f"    while event == 'open' and str(args[0]).endswith('{ASK_SUFFIX}') and not os.path.exists('go'):\n"
+        "        os.mkdir('held') if not os.path.exists('held') else time.sleep(0.05)\n"
+        "sys.addaudithook(hold)\n"
+        f"dist.init_process_group('gloo', 'file://' + os.getcwd() + '/{numbers})\n"
+    )
+    sandbox.start(python("-c", script))
+    report = sandbox.report_when(lambda report: report["ranks"])
+    assert ([rank["rank"] for rank in report["ranks"]], report["job"]["world_size"]) == ([1], 2)
+    assert (sandbox.folder / "held").exists()
 
 
 def test_the_collector_is_killed_then_stopped(sandbox, finish):

@@ -85,7 +85,7 @@ class Roster:
             waiting = [rank for rank in waiting if rank.claims.joined or rank.claims.rank not in (None, *self.ranks)]
         by_rank = _assign_ranks([*running, *waiting])
         moved = any(rank.pid in assigned and self.ranks.get(number) is not rank for number, rank in by_rank.items())
-        # Those of mp.spawn have guessed numbers in the rendezvous, and may swap them while no time is on record.
+        # With MPI, numbers are guessed until the rendezvous ends. They may swap while no time is on record.
         swapped = (
             not self._begun
             and by_rank.keys() >= self.ranks.keys()

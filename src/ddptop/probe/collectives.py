@@ -10,6 +10,7 @@ import zlib
 from datetime import timedelta
 from threading import get_ident
 from typing import Any
+from urllib.parse import parse_qsl
 
 import torch
 
@@ -221,12 +222,14 @@ def _enter_wait(args: Args, kwargs: object) -> int | None:
 
 def _enter_rendezvous(args: Args, kwargs: dict[str, Any]) -> int | None:
     private.enable_flight_recorder()  # as late as possible, so that a size that the script sets stands
+    given = dict(zip(("backend", "init_method", "timeout", "world_size", "rank"), args, strict=False)) | kwargs
+    in_url = dict(parse_qsl(str(given.get("init_method")).partition("?")[2]))
+    # Before the collector first sees this process, or it would have to guess the rank.
+    for name in ("rank", "world_size"):
+        if (number := str(in_url.get(name, given.get(name)))).isdecimal():
+            rank.facts[name] = int(number)
     if not can_block():
         return None
-    given = dict(zip(("backend", "init_method", "timeout", "world_size", "rank"), args, strict=False)) | kwargs
-    for name in ("rank", "world_size"):
-        if isinstance(given.get(name), int) and given[name] >= 0:
-            rank.facts[name] = given[name]
     # A script may set WORLD_SIZE for itself, but only a launcher sets both.
     local, timeout = whole_number("LOCAL_WORLD_SIZE"), given.get("timeout")
     _note_family(given.get("init_method") or "env://")

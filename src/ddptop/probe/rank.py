@@ -71,8 +71,8 @@ class Rank(Timer):
             versions=_versions(),
             problems=guard.problems,
             script=getattr(sys.modules.get("__main__"), "__file__", None),
-            rank=whole_number("RANK"),
-            world_size=whole_number("WORLD_SIZE"),
+            rank=self.facts.get("rank", whole_number("RANK")),
+            world_size=self.facts.get("world_size", whole_number("WORLD_SIZE")),
         )
         self.publish()
         responder.start(self.ring, self.requests, lambda: self.thread)
