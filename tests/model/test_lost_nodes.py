@@ -1,14 +1,18 @@
 """A node whose samples stop, or come late, while its ranks train on."""
 
+import itertools
 from dataclasses import replace
 
 import pytest
 from harness import finding, warnings_of
-from simulated_jobs import folded, model_of
+from simulated_jobs import faulty, folded, model_of
 from simulator import Fault, Job, Run
 
 from ddptop.findings.diagnose import diagnose
+from ddptop.findings.hangs.auto_kill import reason_to_spare
 from ddptop.present.report_json import report
+from ddptop.wire import codes
+from ddptop.wire.samples import End, Now, RankTick, Tick
 
 JOB = Job(data=3, ranks_per_node=1, layer_us=25_000, steps=300, fault=Fault("input", (2,), 1))
 FROM_S = 8
@@ -52,3 +56,59 @@ def test_a_recording_that_stops_on_one_node_is_no_crash_if_the_others_train_on()
     found = report(diagnose(snapshot))
     assert finding(found, "crash") is None and len(warnings_of(found)) == 1
     assert any(notice.startswith("Lost") for notice in found["notices"])
+
+
+def without(ticks, node, after):
+    """That node sends only so many ticks."""
+    sent = itertools.count(1)
+    return [tick for tick in ticks if tick.node != node or next(sent) <= after]
+
+
+@pytest.mark.parametrize("seed", [0, 3, 5, 7])  # each has a third rank, which is seen to wait
+def test_a_job_is_hung_at_whatever_moment_a_node_was_last_heard_and_no_other_rank_is_blamed(seed):
+    job = replace(faulty(seed, "freeze"), ranks_per_node=1)
+    (frozen,), run = job.fault.ranks, Run(job)
+    for lost, after in itertools.product((frozen, frozen - 1 if frozen else 1), (2, 3, 4, 5, 9)):
+        found = report(diagnose(model_of(without(folded(run.ticks(16_000_000)), f"node{lost}", after)).snapshot()))
+        assert found["job"]["state"] == "hung", (lost, after)
+        hang = finding(found, "hang")
+        assert hang["ranks"] == [frozen] or (not hang["ranks"] and f"among rank {lost}," in hang["summary"])
+        assert not any("has lasted" in each["summary"] for each in found["findings"])
+
+
+def frozen_with_a_stack(lost, after):
+    job = Job(data=4, ranks_per_node=1, layer_us=25_000, fault=Fault("freeze", (2,)))
+    snapshot = model_of(without(folded(Run(job).ticks(25_000_000)), lost, after)).snapshot()
+    for position in snapshot.hang_snapshot.positions:
+        position.doing = "" if position.rank == 2 else None
+    return snapshot
+
+
+@pytest.mark.parametrize("after", [1, 2, 3, 12])
+def test_a_lost_node_keeps_a_hung_job_from_being_ended_only_if_the_stuck_rank_may_be_on_it(after):
+    assert reason_to_spare(frozen_with_a_stack("node0", after)) is None
+    reason = reason_to_spare(frozen_with_a_stack("node2", after))
+    assert reason is None if after == 12 else reason.startswith("rank 2 may be saving")  # by 12 it was seen stuck
+
+
+def test_a_rank_that_was_lost_in_a_pause_has_no_part_in_a_later_hang():
+    job = Job(data=3, ranks_per_node=1, layer_us=25_000, steps=5, fault=Fault("pause", (2,), 100))
+    paused = without(folded(Run(job).ticks()), "node2", 10)
+    for tick in paused:
+        tick.end = None
+    model = model_of(paused)
+    last = {tick.node: tick for tick in paused}
+    for second, number in itertools.product(range(1, 20), (0, 1)):
+        before, own = last[f"node{number}"], last[f"node{number}"].ranks[0]
+        now = Now(codes.FORWARD, second * 1_000_000, (0,))
+        ranks = [RankTick(number, own.steps, own.batches, now=now)]
+        model.apply(Tick(before.node, before.at_us + second * 1_000_000, ranks=ranks))
+    assert [position.rank for position in model.snapshot().hang_snapshot.positions] == [0, 1]
+
+
+def test_a_job_has_failed_if_all_nodes_but_a_lost_one_say_so():
+    ticks = without(folded(Run(Job(data=3, ranks_per_node=1, fault=Fault("freeze", (2,)))).ticks(20_000_000)), "node2", 3)
+    for tick in ticks[-2:]:
+        tick.end = End(143)
+    found = report(diagnose(replace(model_of(ticks).snapshot(), cut_short=True)))
+    assert (found["job"]["state"], found["job"]["exit_code"], found["findings"][0]["code"]) == ("failed", 143, "hang")

@@ -94,7 +94,7 @@ class Diagnosis:
     @cached_property
     def state(self) -> str:
         snapshot = self.snapshot
-        if snapshot.ended:
+        if snapshot.ended or (snapshot.cut_short and snapshot.exit_code):
             return "unknown" if snapshot.exit_code is None else "failed" if snapshot.exit_code else "finished"
         if any(finding.code == "hang" for finding in self.findings + self.ignored):
             return "hung"

@@ -14,6 +14,7 @@ from ..wire.samples import Frame, RankTick, Span, Sync
 from . import incidents, signs_of_life
 from .digest import Digest, Move
 from .process_groups import Groups
+from .snapshot import STALE_US
 from .state import HangSnapshot, Position, RankState, State
 from .totals import Waited
 from .waits import chain_ends_by_rank, owing_worker
@@ -92,10 +93,26 @@ def update(state: State, heard: set[int]) -> None:
     elif earlier is not None and (earlier.final or any(_fell(state, position) for position in earlier.positions)):
         state.hang_snapshot = structs.replace(earlier, final=True, for_us=max(for_us, earlier.for_us))
     elif for_us >= threshold_us:
-        positions = [_position(rank) for _, rank in sorted(state.ranks.items())]
+        hidden = _out_of_view(state, heard, state.at_us - for_us, threshold_us)
+        positions = [_position(rank) for number, rank in sorted(state.ranks.items()) if number not in hidden]
+        for position in positions if hidden else ():
+            position.waits_for = [number for number in position.waits_for if number not in hidden]
         state.hang_snapshot = HangSnapshot(positions, for_us, threshold_us, state.at_us)
     else:
         state.hang_snapshot = None
+
+
+def _out_of_view(state: State, heard: set[int], began_us: int, threshold_us: int) -> set[int]:
+    """The ranks of lost nodes. Their last reading says where they are only if it has them stuck in this very stall."""
+    lost = {name for name, node in state.nodes.items() if not node.end and node.at_us < state.at_us - STALE_US}
+    if not lost:
+        return set()
+    has_clocks = any(state.ranks[number].steps or state.ranks[number].batches for number in heard)
+    return {
+        number
+        for number, rank in state.ranks.items()
+        if rank.node in lost and rank.now and (rank.now.for_us < threshold_us or (has_clocks and rank.at_us < began_us))
+    }
 
 
 def note_long_waits(state: State) -> None:

@@ -20,7 +20,11 @@ def reason_to_spare(snapshot: Snapshot) -> str | None:
     # Ranks that are out of view may be saving, and all that are in view only wait for them.
     stuck = [position for position in still.positions if not position.waiting]
     rendezvous = all(position.waiting and position.waiting.op == "rendezvous" for position in still.positions)
-    if snapshot.unseen and not rendezvous and (not stuck or len(stuck) == len(still.positions)):
+    if rendezvous or 0 < len(stuck) < len(still.positions):
+        return None
+    if lost := sorted({*snapshot.lost} - {position.rank for position in still.positions}):
+        return f"{words.ranks(lost)} may be saving a checkpoint on a lost node"
+    if snapshot.unseen:
         return f"{words.ranks(snapshot.unseen)} cannot be seen from here. With a shared --out folder, one node decides"
     return None
 

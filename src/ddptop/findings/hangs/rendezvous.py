@@ -5,7 +5,7 @@ from typing import NamedTuple
 from ...job.snapshot import Snapshot
 from ...job.state import Position, ranks_of
 from ...wire.pace import START_UP_US
-from ...wire.samples import Rendezvous
+from ...wire.samples import Rendezvous, Sync
 from .. import words
 
 
@@ -17,14 +17,15 @@ class Unfilled(NamedTuple):
     fix: str
 
 
+def _is_joining(waiting: Sync | None) -> bool:
+    return waiting is not None and waiting.op == "rendezvous"
+
+
 def unfilled(snapshot: Snapshot) -> Unfilled | None:
     still, world = snapshot.hang_snapshot, snapshot.world_size or 0
-    present = [
-        position
-        for position in (still.positions if still else ())
-        if position.waiting and position.waiting.op == "rendezvous"
-    ]
-    missing = sorted(set(range(world)) - {position.rank for position in present})
+    present = [position for position in (still.positions if still else ()) if _is_joining(position.waiting)]
+    lost = [number for number in snapshot.lost if _is_joining(snapshot.ranks[number].waiting)]
+    missing = sorted(set(range(world)) - {*ranks_of(present), *lost})
     if still is None or not present or not missing or not snapshot.job.can.see_inside:
         return None
     brought = snapshot.ranks[present[0].rank].facts.rendezvous or Rendezvous()

@@ -129,7 +129,8 @@ def _finding(
         culprits = sorted({*culprits, *behind_a_lead(snapshot, rank, where)})
     waiting = [(rank.waiting.group, rank.now.for_us) for rank in snapshot.ranks.values() if rank.waiting and rank.now]
     left_s = slowdown.time_left(snapshot, waiting) if paused else None
-    so_far = f" This pause has lasted {words.duration(rank.now.for_us)}." if paused and rank.now else ""
+    lasted = "had lasted {} when its node was lost" if rank.number in snapshot.lost else "has lasted {}"
+    so_far = f" This pause {lasted.format(words.duration(rank.now.for_us))}." if paused and rank.now else ""
     how = words.times(*calls) if calls else f"{words.duration(lost_us)} in all"
     # What all ranks do as a part of the job is no fault, unless each call of it is slow.
     is_slow = role == roles.ROLLOUT and paused_us > _SLOW_ENVIRONMENT_US * _calls_of_the_model(rank, times)
