@@ -9,7 +9,9 @@ from simulator import Fault, Job, Run
 from ddptop.findings import resolver
 from ddptop.findings.diagnose import diagnose
 from ddptop.findings.finding import Finding
-from ddptop.wire.samples import GpuFacts, GpuFault, GpuReading, Switch
+from ddptop.findings.hangs.in_collectives import by_collective
+from ddptop.job.state import Position
+from ddptop.wire.samples import Frame, GpuFacts, GpuFault, GpuReading, Switch, Sync
 
 TOP_MHZ = 2000
 
@@ -91,3 +93,17 @@ def test_growth_is_demoted_only_by_what_explains_it(code, cost, severity):
     other = Finding(code, None, "warning", "", "", [0], cost=cost)
     snapshot = model_of(Run(Job()).ticks()).snapshot()
     assert resolver.resolved(snapshot, [growth, other]) == [replace(growth, severity=severity), other]
+
+
+@pytest.mark.parametrize(("line", "cost"), [(20, 0.3), (10, 0.1)])
+def test_waste_that_all_ranks_have_takes_nothing_from_one_that_is_slow_at_another_line(line, cost):
+    waste = Finding("idle-gpu", None, "warning", "", "", [0, 1], cost=0.2, where=Frame("train.py", 10, "step"))
+    waste = replace(waste, explains=("slow-compute",), within_compute=True)
+    slow = Finding("slow-compute", "one-rank", "warning", "", "", [1], cost=0.3, where=Frame("train.py", line, "step"))
+    found = resolver.resolved(model_of(Run(Job(data=2)).ticks()).snapshot(), [waste, slow])
+    assert {each.code: each.cost for each in found} == pytest.approx({"idle-gpu": 0.2, "slow-compute": cost})
+
+
+def test_a_rank_whose_all_reduce_has_no_known_size_is_taken_to_be_in_the_usual_one():
+    waiters = [Position(rank, waiting=Sync(1, 7, "all_reduce", size)) for rank, size in enumerate((64, 0, 128, 64))]
+    assert [[each.rank for each in side] for side in by_collective(waiters)] == [[0, 1, 3], [2]]

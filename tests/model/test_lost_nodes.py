@@ -47,6 +47,11 @@ def test_the_others_figures_and_the_cost_stay_as_they_were(node, gap_s):
         assert finding(found, "slow-input")["cost"] == pytest.approx(JOB.saving(), abs=0.03)
 
 
+def test_what_a_node_sends_late_does_not_fill_the_chart_at_that_moment():
+    true, found = (model_of(ticks_with_a_gap("node2", gap_s)).snapshot().recent_chart for gap_s in (0, 20))
+    assert max(sum(point.parts_us) for point in found) < 1.5 * max(sum(point.parts_us) for point in true)
+
+
 def test_rows_do_not_pile_up_while_a_node_is_lost():
     assert len(model_of(ticks_with_a_gap("node0", 1000)[:-4]).state.rows) < 100
 
@@ -107,7 +112,9 @@ def test_a_rank_that_was_lost_in_a_pause_has_no_part_in_a_later_hang():
 
 
 def test_a_job_has_failed_if_all_nodes_but_a_lost_one_say_so():
-    ticks = without(folded(Run(Job(data=3, ranks_per_node=1, fault=Fault("freeze", (2,)))).ticks(20_000_000)), "node2", 3)
+    ticks = without(
+        folded(Run(Job(data=3, ranks_per_node=1, fault=Fault("freeze", (2,)))).ticks(20_000_000)), "node2", 3
+    )
     for tick in ticks[-2:]:
         tick.end = End(143)
     found = report(diagnose(replace(model_of(ticks).snapshot(), cut_short=True)))

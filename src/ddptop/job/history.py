@@ -3,7 +3,9 @@
 import numpy as np
 
 from . import chart, pause_kinds
+from .arrays import Ints
 from .periods import sampled_parts
+from .snapshot import STALE_US
 from .state import State, values_of
 from .tally import NAMES, SPAN, parts_in
 from .totals import Table
@@ -23,5 +25,13 @@ def extend(state: State, before: Table, began_us: int) -> None:
     ):
         rank.latest_part = part if total_us > 0 else rank.latest_part
     if parts_us.any() or state.chart:
-        means_us = tuple((parts_us.sum(axis=0) // max(1, len(parts_us))).tolist())
-        chart.extend(state, means_us, began_us or state.first_us)
+        began_us = began_us or state.first_us
+        sums_us = _of_this_beat(parts_us, state.at_us - began_us).sum(axis=0)
+        chart.extend(state, tuple((sums_us // max(1, len(parts_us))).tolist()), began_us)
+
+
+def _of_this_beat(parts_us: Ints, beat_us: int) -> Ints:
+    """A node that was lost brings all of that time at once. Here it has no more weight than the others."""
+    totals_us = parts_us.sum(axis=1, keepdims=True)
+    is_late = totals_us > beat_us + STALE_US
+    return parts_us if is_late.all() else np.where(is_late, parts_us * beat_us // np.maximum(totals_us, 1), parts_us)
