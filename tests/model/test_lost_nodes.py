@@ -8,8 +8,10 @@ from harness import finding, warnings_of
 from simulated_jobs import faulty, folded, model_of
 from simulator import Fault, Job, Run
 
+from ddptop.cli.announcer import Announcer
 from ddptop.findings.diagnose import diagnose
 from ddptop.findings.hangs.auto_kill import reason_to_spare
+from ddptop.job.model import Model
 from ddptop.present.report_json import report
 from ddptop.wire import codes
 from ddptop.wire.samples import End, Now, RankTick, Tick
@@ -77,8 +79,32 @@ def test_a_job_is_hung_at_whatever_moment_a_node_was_last_heard_and_no_other_ran
         found = report(diagnose(model_of(without(folded(run.ticks(16_000_000)), f"node{lost}", after)).snapshot()))
         assert found["job"]["state"] == "hung", (lost, after)
         hang = finding(found, "hang")
-        assert hang["ranks"] == [frozen] or (not hang["ranks"] and f"among rank {lost}," in hang["summary"])
+        assert hang["ranks"] == [frozen] or (
+            not hang["ranks"] and f"may be rank {lost} on node{lost}," in hang["summary"]
+        )
         assert not any("has lasted" in each["summary"] for each in found["findings"])
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_network_is_not_blamed_while_nodes_report_in_turn_that_a_long_pause_has_ended(seed):
+    job = Job(data=3, ranks_per_node=1, layer_us=25_000, steps=6, fault=Fault("pause", (2,), 50), seed=seed)
+    model, causes = Model(), set()
+    for tick in folded(Run(job).ticks()):
+        model.apply(tick)
+        causes |= {each.cause for each in diagnose(model.snapshot()).findings if each.code == "hang"}
+    assert causes == {"missing-rank"}
+
+
+def test_a_launcher_that_takes_over_notifies_of_the_hang_that_it_had_seen_on_its_own_node():
+    ticks = without(
+        folded(Run(Job(data=3, ranks_per_node=1, fault=Fault("freeze", (0,)))).ticks(12_000_000)), "node0", 2
+    )
+    own, whole = (diagnose(model_of(each).snapshot()) for each in ([t for t in ticks if t.node == "node1"], ticks))
+    views = []
+    announcer = Announcer(lambda text: None, lambda diagnosis, found: views.append([*diagnosis.snapshot.ranks]))
+    for diagnosis in (own, own, whole, whole):
+        announcer.hear(diagnosis)
+    assert views == [[1], [0, 1, 2]]  # the notifier passes over the first, which lacks rank 0
 
 
 def frozen_with_a_stack(lost, after):

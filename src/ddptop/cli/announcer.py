@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from ..findings.diagnose import Diagnosis
 from ..findings.finding import Finding
+from ..job.snapshot import Snapshot
 from ..present.summary import one_line
 
 _STEADY_US = 1_500_000  # a share of time must hold this long
@@ -29,9 +30,7 @@ class Announcer:
         if self._hung and snapshot.hang_snapshot is None:
             say(f"the job is making progress again, at step {snapshot.steps:,}")
             self._hung, self._told = False, {key for key in self._told if not str(key).startswith("hang")}
-        current = {
-            _key(finding, snapshot.attempt): finding for finding in diagnosis.findings if finding.reaches("warning")
-        }
+        current = {_key(finding, snapshot): finding for finding in diagnosis.findings if finding.reaches("warning")}
         self._since_us = {key: self._since_us.get(key, snapshot.at_us) for key in current}
         for key, finding in current.items():
             patience_us = _FOR_A_LINE_US if finding.suspects and not finding.where else _STEADY_US
@@ -50,11 +49,13 @@ class Announcer:
         if self._notify is None:
             return
         for finding in diagnosis.findings:
-            if finding.reaches("warning") and _key(finding, diagnosis.snapshot.attempt) not in self._told:
+            if finding.reaches("warning") and _key(finding, diagnosis.snapshot) not in self._told:
                 self._notify(diagnosis, finding)
 
 
-def _key(finding: Finding, attempt: int) -> str:
+def _key(finding: Finding, snapshot: Snapshot) -> str:
+    """A launcher that takes over the lead tells again, for the whole job, what it has told of its own node."""
+    view = f"{snapshot.attempt} {0 in snapshot.ranks}"
     if finding.code == "crash":
-        return f"crash {attempt}"
-    return f"{finding.name} {attempt} {finding.ranks if len(finding.ranks) == 1 else ''}"
+        return f"crash {view}"
+    return f"{finding.name} {view} {finding.ranks if len(finding.ranks) == 1 else ''}"

@@ -35,6 +35,7 @@ from .rules import (
     slow_input,
     slow_start,
     slowing_down,
+    suspended_node,
     throttled_gpu,
     unsynced_gradients,
 )
@@ -61,6 +62,7 @@ _SLOWDOWNS = (
     slow_compute,
     pipeline,
     host_pause,
+    suspended_node,
     comm_bound,
     data_parallel,
     gpu_imbalance,
@@ -94,7 +96,7 @@ class Diagnosis:
     @cached_property
     def state(self) -> str:
         snapshot = self.snapshot
-        if snapshot.ended or (snapshot.cut_short and snapshot.exit_code):
+        if snapshot.is_over:
             return "unknown" if snapshot.exit_code is None else "failed" if snapshot.exit_code else "finished"
         if any(finding.code == "hang" for finding in self.findings + self.ignored):
             return "hung"

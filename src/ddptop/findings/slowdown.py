@@ -165,8 +165,8 @@ def time_left(snapshot: Snapshot, waiting: Iterable[tuple[int, int]]) -> float |
         for key, for_us in waiting
         if (group := snapshot.groups.get(key)) and group.timeout_s
     ]
-    return max(0.0, min(left)) if left and not (snapshot.ended or snapshot.cut_short) else None
+    return max(0.0, min(left)) if left and not (snapshot.is_over or snapshot.cut_short) else None
 
 
 def timeout_sentence(left_s: float | None) -> str:
-    return "" if left_s is None else f" The collective times out in {words.duration(left_s * 1e6)}."
+    return f" The collective times out in {words.duration(left_s * 1e6)}." if left_s else ""

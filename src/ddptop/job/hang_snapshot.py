@@ -63,6 +63,7 @@ def note_progress(state: State, groups: Groups, digest: Digest) -> None:
         if (still := state.hang_snapshot) and for_us >= still.threshold_us and not still.final:
             aborted = (sync := state.ranks[number].waiting) and groups.timed_out(sync.group, for_us + SEEN_US)
             state.hang_snapshot = structs.replace(still, final=True) if aborted or killed else None
+            state.resumed_us = state.ranks[number].at_us
 
 
 def has_timed_out(state: State, groups: Groups, numbers: list[int]) -> bool:
@@ -92,6 +93,8 @@ def update(state: State, heard: set[int]) -> None:
         state.hang_snapshot = None  # steps have gone on for longer than a dying job's do
     elif earlier is not None and (earlier.final or any(_fell(state, position) for position in earlier.positions)):
         state.hang_snapshot = structs.replace(earlier, final=True, for_us=max(for_us, earlier.for_us))
+    elif for_us >= threshold_us and any(state.ranks[number].at_us < state.resumed_us for number in heard):
+        return  # ranks that seem to wait may have been released since their reading
     elif for_us >= threshold_us:
         hidden = _out_of_view(state, heard, state.at_us - for_us, threshold_us)
         positions = [_position(rank) for number, rank in sorted(state.ranks.items()) if number not in hidden]

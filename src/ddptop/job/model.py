@@ -35,6 +35,7 @@ class Model:
         self.on_span: OnSpan | None = None
         self.in_full = False  # every span is replayed, however large the job
         self.digest = Digest("", 0)  # of the latest tick
+        self._was_lost = False  # the node of that tick
         self._begin(state or State(), past)
 
     def _begin(self, state: State, past: Iterable[Incident] = ()) -> None:
@@ -95,7 +96,9 @@ class Model:
             return False
         if attempt > self.state.attempt or not self.state.first_us:
             self._begin(State(self.state.job, attempt, at_us, baseline_us=at_us))
-        state = self.state
+        state, known = self.state, self.state.nodes.get(node)
+        self._was_lost = known is not None and 0 < known.at_us < state.at_us - STALE_US
+        state.resumed_us = at_us if self._was_lost else state.resumed_us
         state.at_us, state.fresh, state.job = max(state.at_us, at_us), False, job or state.job
         self._periods = self._periods if beat_s(len(state.ranks)) > 1 else None
         if node not in state.nodes:
@@ -125,7 +128,7 @@ class Model:
             self._report(structs.replace(incident, at_us=incident.at_us + offset_us))
         for step in digest.steps if digest.ranks[:1] == [self._lowest] else ():
             _forget_steps(state) if step == NEW_KIND_OF_STEP else _add_step(state, *step)
-        if state.hang_snapshot:
+        if state.hang_snapshot and not self._was_lost:  # whose progress may be from long before
             hang_snapshot.note_progress(state, self._groups, digest)
         state.stalled_us = at_us if digest.is_stalled else state.stalled_us
         pause_s = beat_s(len(state.ranks), at_us - state.stalled_us < STALE_US or at_us - state.first_us < _YOUNG_US)

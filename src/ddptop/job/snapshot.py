@@ -243,6 +243,15 @@ class Snapshot:
         return [number for number in range(self.world_size or 0) if number not in self.ranks]
 
     @cached_property
+    def is_over(self) -> bool:
+        """Each node has ended, is lost, or has been silent since before the job failed."""
+        if self.ended or (self.cut_short and self.exit_code):
+            return True
+        deaths_us = [rank.life.died_us for rank in self.ranks.values() if rank.life.death] if self.exit_code else []
+        since_us = max(self.at_us - STALE_US, min(deaths_us, default=0))
+        return bool(self.nodes) and all(node.end or node.at_us < since_us for node in self.nodes.values())
+
+    @cached_property
     def lost(self) -> list[int]:
         """Ranks whose node has fallen silent while others go on."""
         return [

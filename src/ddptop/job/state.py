@@ -14,7 +14,7 @@ from .rows import Block
 from .totals import ChartPoint, JobTotals, LoaderTally, RankTotals, Record, Table, Totals
 
 # Raise this with any change to the classes here, or to the answers that the model gives.
-CACHE_VERSION = 12
+CACHE_VERSION = 13
 
 
 class Vitals(Record):
@@ -154,6 +154,7 @@ class State(JobTotals):
     held: list[list[float]] = []  # costs for the whole run and for the recent past, by cause
     hang_snapshot: HangSnapshot | None = None
     stepped_us: int = 0  # when a rank last made a step during one
+    resumed_us: int = 0  # when one last ended, or a lost node came back
     recent_chart: list[ChartPoint] = []
     new_steps: tuple[int, int] = (0, 0)  # since the chart's last point: their number and their time
 

@@ -59,7 +59,7 @@ def state_label(diagnosis: Diagnosis, mode: str, speed: float = 1) -> Text:
     snapshot = diagnosis.snapshot
     if snapshot.job.can.see_kernels:
         return Text("TRACE", "bold cyan")
-    if snapshot.ended:
+    if snapshot.is_over:
         return Text(diagnosis.state.upper().replace("UNKNOWN", "ENDED"), "bold red" if snapshot.exit_code else "bold")
     if mode in ("paused", "playing"):
         label = "PAUSED" if mode == "paused" else f"PLAYING {speed:g}x"

@@ -1,8 +1,10 @@
 """What the user must know about the readings themselves: what is missing from them, and why."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 
-from ..findings import gpu_faults, words
+from ..findings import gpu_faults, hosts, words
+from ..findings.crashes import cut_short
 from ..findings.hangs import rendezvous
 from ..job import arithmetic
 from ..job.once import once
@@ -28,20 +30,22 @@ def blind_spots(snapshot: Snapshot) -> list[str]:
     if snapshot.ended and snapshot.exit_code is None and not snapshot.job.can.time_phases:
         spots.append("Without the probe, ddptop cannot see whether the job finished or failed.")
     if lost := snapshot.lost:
-        hosts = sorted({snapshot.ranks[number].host or "?" for number in lost})
         age_us = min(snapshot.ranks[number].age_us for number in lost)
-        # Before the first step the nodes may have shared no collective, by which their clocks are set.
-        doubt = "" if snapshot.whole.wall_us else " Or that node's clock is behind."
-        spots.append(
-            f"Lost {', '.join(hosts[:4])} ({words.ranks(lost)}) {words.duration(age_us)} ago. A culprit may be there."
-            + doubt
-        )
+        names = hosts.listed(snapshot.ranks[number].host for number in lost)
+        spots.append(f"Lost {names} ({words.ranks(lost)}) {words.duration(age_us)} ago. {_about_the_lost(snapshot)}")
     if snapshot.whole.wall_us and not snapshot.job.can.see_kernels and (unseen := snapshot.unseen):
         spots.append(
             f"No data from {words.ranks(unseen)}. Waiting for {'it' if len(unseen) == 1 else 'them'} is counted as "
-            "comm, and the culprit may be there. Use a shared --out folder, or --hosts."
+            f"comm, and the culprit may be there. {hosts.SEE_ALL_NODES}"
         )
     return spots
+
+
+def _about_the_lost(snapshot: Snapshot) -> str:
+    if all(cut_short.trained_on(snapshot, snapshot.ranks[number]) for number in snapshot.lost):
+        return "The job has trained on, so probably only ddptop has stopped on that node. A culprit may be there."
+    # Before the first step the nodes may have shared no collective, by which their clocks are set.
+    return "A culprit may be there." + ("" if snapshot.whole.wall_us else " Or that node's clock is behind.")
 
 
 def pauses(snapshot: Snapshot) -> list[str]:
@@ -98,11 +102,23 @@ def _of_the_job(snapshot: Snapshot) -> list[str]:
         notices.append(f"The recording has lost the details of {words.count(missing, 'stall')}. Totals include them.")
     notices += filter(None, [arithmetic.why_not(snapshot), memory_view.notice(snapshot)])
     notices += [f"Probe: {problem}" for rank in snapshot.ranks.values() for problem in rank.facts.problems]
-    by_topic = [item for node in snapshot.nodes.values() for item in node.notices.items()]
-    notices += [text for _, text in sorted(by_topic, key=lambda item: item[0] == "gpu")]
+    notices += _of_the_nodes(snapshot)
     unknown = {
         field: why for rank in snapshot.ranks.values() for gpu in rank.gpus for field, why in gpu.facts.unknown.items()
     }
     if unknown:
         notices.append("NVML gives no " + ", ".join(f"{field} ({why})" for field, why in unknown.items()) + ".")
     return notices
+
+
+def _of_the_nodes(snapshot: Snapshot) -> list[str]:
+    """Each with its hosts, unless all nodes have it."""
+    givers: defaultdict[tuple[str, str], list[str]] = defaultdict(list)
+    for node in snapshot.nodes.values():
+        for item in node.notices.items():
+            givers[item].append(node.host)
+    everywhere = {node.host for node in snapshot.nodes.values()}
+    return [
+        text if {*own} == everywhere else f"On {hosts.listed(own)}: {text}"
+        for (_, text), own in sorted(givers.items(), key=lambda item: item[0][0] == "gpu")
+    ]

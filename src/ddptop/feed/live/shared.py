@@ -41,7 +41,7 @@ class Shared(Live):
     def merge_notices(self) -> list[str]:
         seen, follower = self._seen(), self.follower
         if seen is not None:
-            late = self._concluded and not seen.diagnosis.snapshot.ended
+            late = self._concluded and not seen.diagnosis.snapshot.is_over
             return seen.notices + (["Other nodes have not ended yet."] if late else [])
         if follower is not None and (follower.seen is not None or not follower.looked.is_set()):
             return ["This is one node's view: the shared folder is still being read, or has stalled."]

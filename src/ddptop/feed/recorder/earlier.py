@@ -49,7 +49,9 @@ class Earlier:
         diagnosis = diagnose(last)
         snapshot, number = diagnosis.snapshot, diagnosis.snapshot.attempt
         fatal = [finding for finding in diagnosis.findings[:1] if finding.code == "hang" or finding.ended_job]
-        own = [f"Attempt {number}: {finding.summary} `--attempt {number}` has more." for finding in fatal]
+        elsewhere = "It failed, and the cause may be on another node."  # this one has only its own ranks
+        said = [elsewhere if snapshot.unseen and not finding.ranks else finding.summary for finding in fatal]
+        own = [f"Attempt {number}: {each} `--attempt {number}` has more." for each in said]
         time, row = diagnosis.wall_time, attempt_row(diagnosis, is_followed=True)
         if time is not None and row.repeated_us:
             before = snapshot.job.earlier or WallTime()

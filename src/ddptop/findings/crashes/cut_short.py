@@ -1,7 +1,7 @@
 """A recording stops without the job's end, as when a whole container is killed and the collector with it."""
 
 from ...job.series import Point
-from ...job.snapshot import Snapshot
+from ...job.snapshot import Rank, Snapshot
 from ...job.totals import NodeState
 from ...wire.reading_names import FREE_MB
 from .. import settings, words
@@ -26,11 +26,10 @@ def finding(snapshot: Snapshot) -> Finding | None:
     """None where the ranks had all ended by then, so that how they did is known."""
     if not snapshot.cut_short:
         return None
-    # If other ranks made many more steps, then only ddptop had stopped on that node, and a notice says so.
     alone = {
         rank.node
         for rank in map(snapshot.ranks.__getitem__, snapshot.lost)
-        if rank.steps + _AHEAD < snapshot.steps and not _ran_out(snapshot.nodes[rank.node])
+        if trained_on(snapshot, rank) and not _ran_out(snapshot.nodes[rank.node])
     }
     live = {rank.node for rank in snapshot.ranks.values() if rank.now} - alone
     silent = {
@@ -54,6 +53,11 @@ def finding(snapshot: Snapshot) -> Finding | None:
             "free_memory": [{"at_s": round((at_us - node.at_us) / 1e6), "free_mb": mb} for at_us, mb in _free_mb(node)],
         },
     )
+
+
+def trained_on(snapshot: Snapshot, lost: Rank) -> bool:
+    """If other ranks have made many more steps, then only ddptop has stopped on that rank's node."""
+    return lost.steps + _AHEAD < snapshot.steps
 
 
 def _free_mb(node: NodeState) -> list[Point]:

@@ -22,7 +22,7 @@ def reason_to_spare(snapshot: Snapshot) -> str | None:
     rendezvous = all(position.waiting and position.waiting.op == "rendezvous" for position in still.positions)
     if rendezvous or 0 < len(stuck) < len(still.positions):
         return None
-    if lost := sorted({*snapshot.lost} - {position.rank for position in still.positions}):
+    if lost := sorted(snapshot.ranks.keys() - {position.rank for position in still.positions}):
         return f"{words.ranks(lost)} may be saving a checkpoint on a lost node"
     if snapshot.unseen:
         return f"{words.ranks(snapshot.unseen)} cannot be seen from here. With a shared --out folder, one node decides"

@@ -6,9 +6,9 @@ from ...job.snapshot import Snapshot
 from ...job.state import HangSnapshot, Position, ranks_of
 from ...wire import codes
 from ...wire.pace import START_UP_US
-from .. import words
+from .. import hosts, words
 from . import divergence
-from .verdict import Verdict, ends_of_chains, ran_out, uneven, with_divergence
+from .verdict import Verdict, ends_of_chains, out_of_view, ran_out, uneven, with_divergence
 
 _RECENT_STEPS = 3
 _TRANSPORT_FIX = "All ranks have reached the collective, so check the network. Run with NCCL_DEBUG=INFO."
@@ -48,16 +48,9 @@ def all_waiting(snapshot: Snapshot, still: HangSnapshot, waiters: list[Position]
     if unsure and still.for_us < START_UP_US:
         return None
     here = f"{words.collective(sync)}{words.at(waiters[0].where)}"
-    if hidden := snapshot.unseen + snapshot.lost:
-        return Verdict(
-            None,
-            [],
-            f"All ranks that ddptop can see are waiting in {here}. The culprit may be among {words.ranks(hidden)}, "
-            "which ddptop cannot see.",
-            "Look at the other nodes too, with a shared --out folder or `ddptop attach --hosts`."
-            if snapshot.unseen
-            else "Run `ddptop attach` on the lost node, or read its log.",
-        )
+    if hidden := out_of_view(snapshot, still):
+        summary = f"All ranks that ddptop can see are waiting in {here}. The culprit {hosts.may_be(snapshot, hidden)}."
+        return Verdict(None, [], summary, hosts.where_to_look(snapshot))
     if sampled:
         return Verdict(
             None,

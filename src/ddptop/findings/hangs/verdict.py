@@ -52,6 +52,10 @@ def waits_for_work(position: Position) -> bool:
     return position.idle_for == roles.REQUEST or position.role == roles.IDLE or (is_own_input and not position.trains)
 
 
+def out_of_view(snapshot: Snapshot, still: HangSnapshot) -> list[int]:
+    return sorted({*snapshot.unseen, *snapshot.lost, *snapshot.ranks.keys() - ranks_of(still.positions)})
+
+
 def ends_of_chains(still: HangSnapshot, waiters: list[Position]) -> list[Position]:
     by_rank = {position.rank: position for position in still.positions}
     ends = chain_ends(

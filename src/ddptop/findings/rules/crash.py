@@ -13,7 +13,7 @@ from ...stacks.classify import classify
 from ...wire import codes
 from ...wire.frames import frame_json, own_frame
 from ...wire.samples import Death, Failure, Frame, Raised
-from .. import gpu_faults, settings, words
+from .. import gpu_faults, hosts, settings, words
 from ..crashes import cut_short, known_errors, out_of_gpu_memory
 from ..finding import Finding
 
@@ -64,7 +64,8 @@ def check(snapshot: Snapshot) -> Iterator[Finding]:
     found = _with_hardware(snapshot, found, dead)
     others: defaultdict[str, list[Rank]] = defaultdict(list)
     for rank in (rank for rank in dead if rank.number not in found.ranks and found.severity != "info"):
-        others[_likeness(rank)].append(rank)
+        if _death(rank).exit_code != 0:
+            others[_likeness(rank)].append(rank)
     victims = [{"ranks": sorted(rank.number for rank in other), "ended": _how(other[0])} for other in others.values()]
     # An exception may be what its rank then hangs in, so the crash is certain only once that rank has gone.
     onset_us = min((rank.life.alive_us for rank in dead if rank.number in found.ranks and not rank.now), default=None)
@@ -278,7 +279,6 @@ def _failure(snapshot: Snapshot, alike: list[Rank]) -> Finding:
 
 
 _KILLED_FOR_MEMORY = "the kernel killed it, as the host or its cgroup ran out of memory"
-_UNSEEN_FIX = "Look at all nodes, with a shared --out folder."
 _ABORTED_IN_GLOO = (
     "Gloo aborts when ranks pass tensors of different sizes to one collective. If the rank's last output says that "
     "a size does not match, pad the tensors to one shape."
@@ -302,6 +302,13 @@ def _recent_stack(rank: Rank) -> list[Frame]:
     )
 
 
+def _unheard_since(snapshot: Snapshot, failed: Rank) -> list[int]:
+    """Peers fail at once when a node dies, long before that node counts as lost."""
+    since_us = snapshot.at_us + snapshot.age_us - failed.life.died_us
+    silent = (number for number, rank in snapshot.ranks.items() if not rank.life.death and rank.age_us > since_us)
+    return sorted({*snapshot.unseen, *snapshot.lost, *silent})
+
+
 def _timeout(snapshot: Snapshot, timed_out: list[Rank]) -> Finding:
     waiter = next((rank for rank in timed_out if rank.life.waited), timed_out[0])
     waited, error = waiter.life.waited, _death(waiter).error
@@ -310,14 +317,10 @@ def _timeout(snapshot: Snapshot, timed_out: list[Rank]) -> Finding:
         "exception": _told(error),
     }
     if waited is None or (error and waiter.life.died_us - waited.at_us > _LATELY_US):
-        hidden = snapshot.unseen + snapshot.lost
-        late = (
-            f"The late rank may be among {words.ranks(hidden)}, which ddptop cannot see."
-            if hidden
-            else "No rank was seen to be late."
-        )
+        hidden = _unheard_since(snapshot, waiter)
+        late = f"The late rank {hosts.may_be(snapshot, hidden)}." if hidden else "No rank was seen to be late."
         summary = f"A collective timed out on rank {waiter.number}, {_when(waiter)}. {late}"
-        fix = _UNSEEN_FIX if hidden else "Check the network, and the group's timeout."
+        fix = hosts.where_to_look(snapshot) if hidden else "Check the network, and the group's timeout."
         return Finding("crash", "timeout", "critical", summary, fix, evidence=evidence)
     first, group = snapshot.ranks[waited.ranks[0]], snapshot.groups.get(waited.sync.group)
     limit = f" after {words.duration(group.timeout_s * 1e6)}" if group and group.timeout_s else ""
@@ -336,7 +339,7 @@ def _timeout(snapshot: Snapshot, timed_out: list[Rank]) -> Finding:
 
 
 def _lost_a_peer(snapshot: Snapshot, victim: Rank, finished: list[Rank]) -> Finding:
-    error, hidden = _death(victim).error, snapshot.unseen + snapshot.lost
+    error, hidden = _death(victim).error, _unheard_since(snapshot, victim)
     said = f"a collective failed on rank {victim.number}, {_when(victim)}"
     evidence: dict[str, object] = {
         "step": victim.steps,
@@ -347,13 +350,10 @@ def _lost_a_peer(snapshot: Snapshot, victim: Rank, finished: list[Rank]) -> Find
         summary = f"{words.ranks(numbers, 'Rank')} exited {_when(finished[0])}, while others went on: {said}."
         fix = "Give every rank the same number of steps, and decide to stop on all of them together."
         return Finding("crash", "exit", "critical", summary, fix, numbers, evidence=evidence)
-    cause = (
-        f"The first failure may be among {words.ranks(hidden)}, which ddptop cannot see"
-        if hidden
-        else "No rank failed before it"
-    )
-    summary = f"{cause}: {said}{f' ({error.message[:160]})' if error else ''}."
-    fix = _UNSEEN_FIX if hidden else "Check the network: run with NCCL_DEBUG=INFO."
+    cause = f"The first failure {hosts.may_be(snapshot, hidden)}" if hidden else "No rank failed before it"
+    message = f" ({textwrap.shorten(error.message, 160, placeholder='...')})" if error else ""
+    summary = f"{cause}: {said}{message}."
+    fix = hosts.where_to_look(snapshot) if hidden else "Check the network: run with NCCL_DEBUG=INFO."
     return Finding(
         "crash",
         "exception",

@@ -11,7 +11,7 @@ from .. import gpu_faults, slowdown, words
 from ..finding import Finding
 from ..hangs import divergence, rendezvous
 from ..hangs.in_collectives import all_waiting, by_collective, with_other_thread
-from ..hangs.verdict import Verdict, ends_of_chains, is_frozen, ran_out, uneven, with_divergence
+from ..hangs.verdict import Verdict, ends_of_chains, is_frozen, out_of_view, ran_out, uneven, with_divergence
 
 _FIND_THE_KERNEL = "Run again with CUDA_LAUNCH_BLOCKING=1: the stack then shows the kernel that does not finish."
 
@@ -40,7 +40,7 @@ def check(snapshot: Snapshot) -> Iterator[Finding]:
     polling = [position.rank for position in verdict.culprits if position.polls]
     doubt = f" {words.ranks_do(polling, 'wakes', 'wake')} up now and then, as in a loop that polls." if polling else ""
     least = "at least " if not snapshot.job.can.time_phases else ""  # it may have begun before anyone watched
-    lead = f"Hung for {least}{words.duration(hung_us)}{', until the job ended' if snapshot.ended else ''}."
+    lead = f"Hung for {least}{words.duration(hung_us)}{', until the job ended' if snapshot.is_over else ''}."
     timed = snapshot.job.can.see_time
     lead, left_s = (lead, left_s) if timed else ("Hung when the dumps were written.", None)
     chain = ""
@@ -232,7 +232,7 @@ def _on_the_gpu(snapshot: Snapshot, still: HangSnapshot, waiters: list[Position]
     first = stuck[0]
     launched = "between steps" if first.phase == codes.OPTIMIZER else f"in {codes.PHASE_NAMES[first.phase or 0]}"
     summary = f"On {who} the GPU has not finished the work that was launched {launched}."
-    if waiters and not snapshot.unseen + snapshot.lost:
+    if waiters and not out_of_view(snapshot, still):
         return Verdict("missing-rank", stuck, summary, _FIND_THE_KERNEL)
     if len(still.positions) == 1 == snapshot.world_size:
         # Outside the model, long work on one GPU may be all that the script wants.
