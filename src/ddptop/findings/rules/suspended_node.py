@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from ...job.snapshot import Snapshot
+from ...wire.pace import LASTING_US
 from .. import hosts, slowdown, words
 from ..finding import Finding
 from ..thresholds import INFO
@@ -26,7 +27,8 @@ def check(snapshot: Snapshot) -> Iterator[Finding]:
         name: min(whole.wall_us - max(map(whole.totals_us.__getitem__, own)), waited_us)
         for name, own in by_node.items()
     }
-    if (share := (most_us := max(lost_us.values(), default=0)) / whole.wall_us) < INFO:
+    most_us = max(lost_us.values(), default=0)
+    if (share := most_us / whole.wall_us) < INFO or most_us < LASTING_US:  # nodes' readings are up to a tick apart
         return
     ranks = sorted(number for name, us in lost_us.items() if us > _ABOUT_AS_LONG * most_us for number in by_node[name])
     yield Finding(
