@@ -4,7 +4,10 @@ import os
 
 import pytest
 from generated_job import STALLED_AT, GeneratedNode
+from harness import FIXTURES
+from simulated_jobs import model_of
 
+from ddptop.feed.opening import open_recording
 from ddptop.findings.diagnose import diagnose
 from ddptop.job.model import Model
 from ddptop.node.sampling.sampler import drop_tear_down
@@ -104,3 +107,10 @@ def test_the_samples_of_a_process_that_exits_end_with_its_last_work():
     leaving = [(f"{torch}/distributed/distributed_c10d.py", 1, "destroy_process_group"), *pause]
     drop_tear_down(stacks := [work, pause, work, pause, leaving, pause], Sources(os.getpid(), None))
     assert stacks == [work, pause, work]
+
+
+@pytest.mark.parametrize("folder", sorted((FIXTURES / "leading-host").iterdir()), ids=lambda each: each.name)
+def test_of_ranks_that_are_equally_slow_the_one_whose_host_is_behind_is_no_straggler(folder):
+    """Its modules take longer on the GPU's clock, which gives a module's line but no line of its own."""
+    found = diagnose(model_of(open_recording(folder).ticks(0)).snapshot()).findings
+    assert [(each.name, each.ranks) for each in found if each.reaches("warning")] == [("idle-gpu/host-code", [0, 1])]

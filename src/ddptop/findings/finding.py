@@ -37,6 +37,7 @@ class Finding:
     onset_us: int | None = None  # of a crash or a hang: when it was first certain
     sets_the_pace: bool = False  # workers that never rest, so time that is saved elsewhere goes into waiting for them
     within_compute: bool = False  # its cost is its own, and is of time in forward, backward or the optimizer
+    at_a_module: bool = False  # its line stands for a whole module, which may hold another finding's line
     provoked: bool = False  # garbage collection, by its line
 
     @property

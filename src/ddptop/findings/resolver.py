@@ -79,7 +79,8 @@ def _with_symptoms_explained(findings: list[Finding]) -> list[Finding]:
 
 def _is_apart(cause: Finding, symptom: Finding) -> bool:
     """A few ranks are slow at a line of their own, and others have the cause too."""
-    return cause.within_compute and {*cause.ranks} > {*symptom.ranks} and symptom.where not in (None, cause.where)
+    is_own = symptom.where not in (None, cause.where) and not symptom.at_a_module
+    return cause.within_compute and {*cause.ranks} > {*symptom.ranks} and is_own
 
 
 def _explains_all(cause: Finding, estimate: float | None, symptom: Finding) -> bool:

@@ -135,6 +135,7 @@ def _one_rank(snapshot: Snapshot, cost: Slowdown, culprits: list[int], typical: 
         },
         recent_cost=cost.recent_cost,
         suspects=suspects,
+        at_a_module=where is its_forward,
     )
 
 
