@@ -1,10 +1,11 @@
 """Whether a hung job may be ended. In doubt it may not."""
 
 from ...job.snapshot import Rank, Snapshot
-from ...job.state import Position
+from ...job.state import Position, ranks_of
 from ...stacks import signs
 from ...wire import codes
 from .. import words
+from .rendezvous import is_joining
 
 
 def reason_to_spare(snapshot: Snapshot) -> str | None:
@@ -19,10 +20,10 @@ def reason_to_spare(snapshot: Snapshot) -> str | None:
             return f"rank {position.rank} {why}"
     # Ranks that are out of view may be saving, and all that are in view only wait for them.
     stuck = [position for position in still.positions if not position.waiting]
-    rendezvous = all(position.waiting and position.waiting.op == "rendezvous" for position in still.positions)
+    rendezvous = all(is_joining(position.waiting) for position in still.positions)
     if rendezvous or 0 < len(stuck) < len(still.positions):
         return None
-    if lost := sorted(snapshot.ranks.keys() - {position.rank for position in still.positions}):
+    if lost := sorted(snapshot.ranks.keys() - ranks_of(still.positions)):
         return f"{words.ranks(lost)} may be saving a checkpoint on a lost node"
     if snapshot.unseen:
         return f"{words.ranks(snapshot.unseen)} cannot be seen from here. With a shared --out folder, one node decides"

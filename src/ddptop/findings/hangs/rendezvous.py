@@ -17,16 +17,18 @@ class Unfilled(NamedTuple):
     fix: str
 
 
-def _is_joining(waiting: Sync | None) -> bool:
+def is_joining(waiting: Sync | None) -> bool:
     return waiting is not None and waiting.op == "rendezvous"
 
 
 def unfilled(snapshot: Snapshot) -> Unfilled | None:
     still, world = snapshot.hang_snapshot, snapshot.world_size or 0
-    present = [position for position in (still.positions if still else ()) if _is_joining(position.waiting)]
-    lost = [number for number in snapshot.lost if _is_joining(snapshot.ranks[number].waiting)]
+    present = [position for position in (still.positions if still else ()) if is_joining(position.waiting)]
+    if still is None or not present or not snapshot.job.can.see_inside:
+        return None
+    lost = [number for number in snapshot.lost if is_joining(snapshot.ranks[number].waiting)]
     missing = sorted(set(range(world)) - {*ranks_of(present), *lost})
-    if still is None or not present or not missing or not snapshot.job.can.see_inside:
+    if not missing:
         return None
     brought = snapshot.ranks[present[0].rank].facts.rendezvous or Rendezvous()
     too_few = brought.launched is not None and brought.launched < world
