@@ -1,5 +1,6 @@
 """Jobs that stand still for long, alive or not. The argument names one. Files in the current folder steer them."""
 
+import ctypes
 import http.server
 import os
 import queue
@@ -154,6 +155,12 @@ def serves_with_peers():
     import forked
 
     forked.run(serving_rank, 2)
+
+
+def native_deadlock():
+    """After training, as when a C++ destructor joins a thread that needs the GIL."""
+    train_and_evaluate(torch.ones(20, 4), {})
+    ctypes.PyDLL(None).pause()  # keeps the GIL
 
 
 def endless():

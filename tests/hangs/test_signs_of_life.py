@@ -63,6 +63,13 @@ def test_a_server_is_spared_though_a_peer_waits_for_it_and_a_lock_outside_the_lo
     assert (found["ranks"], found["where"]["line"]) == ([0, 1], line_of(JOB, "locks twice"))
 
 
+def test_native_code_that_sleeps_with_the_gil_outside_the_loop_is_a_hang(sandbox):
+    assert sandbox.start(python(JOB, "native_deadlock"), options=LIMIT).wait(PATIENCE_S) == 75
+    found = finding(sandbox.report(sandbox.recording()), "hang")
+    assert (found["ranks"], found["where"]["line"]) == ([0], line_of(JOB, "keeps the GIL"))
+    assert "native code that holds the GIL" in found["summary"]
+
+
 @pytest.mark.parametrize("with_collector", [True, False], ids=["by a scheduler", "by Ctrl-Z"])
 def test_time_in_which_the_job_was_suspended_counts_for_nothing(sandbox, with_collector):
     run = sandbox.start(forking(JOB, "endless"), options=LIMIT)

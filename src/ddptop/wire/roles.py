@@ -23,6 +23,7 @@ LOSS = "loss"  # by the source alone: between the call of the model and backward
 # What a stall outside the training loop waits for.
 REQUEST = "request"  # to a server of the rank's
 LOCK = "lock"
+NATIVE_CODE = "native"  # that sleeps with the GIL held
 
 # In a collective.
 METRICS = "metrics"  # Lightning syncs what was logged, long after the line that logged it

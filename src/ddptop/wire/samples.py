@@ -600,7 +600,7 @@ class Stack:
     role: str = ""  # one of `roles`
     beyond_step: int | None = None  # how many of the innermost frames are in no function that a training step is in
     in_loop: bool | None = None  # in the loop of a job that trains
-    waits_for: str = ""  # outside it: `roles.REQUEST` or `roles.LOCK`
+    waits_for: str = ""  # outside it: `roles.REQUEST`, `roles.LOCK` or `roles.NATIVE_CODE`
 
 
 class SeenStack(NamedTuple):

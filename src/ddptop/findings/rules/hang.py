@@ -255,14 +255,13 @@ def _frozen_alone(still: HangSnapshot, waiters: list[Position]) -> Verdict | Non
         return None
     first = frozen[0]
     phase = words.during(first.phase or codes.HOST)
-    return Verdict(
-        None,
-        frozen,
-        f"{words.ranks_do(ranks_of(frozen), 'is', 'are')} stuck {phase}{words.at(first.where)}, "
-        "and not in a collective or a wait for a worker.",
-        f"Find what the call{words.at(first.where)} waits for, and give it a timeout.",
-        first.where,
-    )
+    how = "and not in a collective or a wait for a worker"
+    fix = f"Find what the call{words.at(first.where)} waits for, and give it a timeout."
+    if all(position.idle_for == roles.NATIVE_CODE for position in frozen):
+        how = "in native code that holds the GIL"
+        fix = f"Run `py-spy dump --native --pid PID` on rank {first.rank} to see the C++ call that does not return."
+    summary = f"{words.ranks_do(ranks_of(frozen), 'is', 'are')} stuck {phase}{words.at(first.where)}, {how}."
+    return Verdict(None, frozen, summary, fix, first.where)
 
 
 def _is_at_work(still: HangSnapshot, position: Position) -> bool:
@@ -271,7 +270,8 @@ def _is_at_work(still: HangSnapshot, position: Position) -> bool:
         return False
     if position.phase == codes.HOST:
         patience_us = max(IN_DOUBT * still.threshold_us, START_UP_US if position.doing else 0)
-        return (bool(position.in_loop) or position.idle_for == roles.LOCK) and position.frozen_us >= patience_us
+        is_stuck = position.in_loop or position.idle_for in (roles.LOCK, roles.NATIVE_CODE)
+        return bool(is_stuck) and position.frozen_us >= patience_us
     if position.role in roles.INPUTS and position.loader < 0:
         return position.in_loop is not False
     return position.phase in (*codes.DATA_PHASES, *codes.COMPUTE_PHASES)

@@ -53,6 +53,8 @@ class _Frame(msgspec.Struct):
 
 class _Thread(msgspec.Struct):
     frames: list[_Frame]
+    active: bool = False
+    owns_gil: bool = False
 
 
 class _Samples(msgspec.Struct):
@@ -89,6 +91,11 @@ def dump_threads(pid: int) -> list[list[RawFrame]]:
     if not stacks:
         raise SpyFailed("no Python thread")
     return sorted(stacks, key=_importance, reverse=True)
+
+
+def sleeps_with_the_gil(pid: int) -> bool:
+    threads = _decode(_run(["dump", "--json"], pid, _LIMIT_S), list[_Thread])
+    return any(thread.owns_gil and not thread.active for thread in threads)
 
 
 def _is_called_from_native_code(stack: Sequence[RawFrame]) -> bool:

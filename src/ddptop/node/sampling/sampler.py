@@ -58,13 +58,18 @@ class Sampler:
             stack.beyond_step = probed.loop.beyond_step(stack.frames)
             stack.in_loop = probed.has_trained and probed.loop.is_inside(rank.sources.frames(raw))
             if since_ns is not None and not stack.in_loop:
-                stack.waits_for = _waits_for(probed, _meaning(probed, raw))
+                stack.waits_for = _waits_for(probed, _meaning(probed, raw)) or self._native_wait(probed)
         if since_ns is not None:
             stack.stall_age_us, stack.age_us, stack.gpu_busy = -since_ns // 1000, -began_ns // 1000, gpu_busy
             if probed and role in roles.INPUTS:
                 relayed = [loader.id for loader in probed.facts.loaders if loader.relayed and role == roles.LOADER]
                 probed.input_stall = since_ns, relayed[0] if relayed else -1
         return stack
+
+    def _native_wait(self, rank: ProbedRank) -> str:
+        """An idle process lets go of the GIL. py-spy sees one instant, so the probe must be silent too."""
+        stuck = not questions.stack(rank) and self._spy(rank, rank, lambda: pyspy.sleeps_with_the_gil(rank.pid))
+        return roles.NATIVE_CODE if stuck else ""
 
     def _follow(self, rank: ProbedRank, raw: Raw) -> tuple[str, Raw]:
         """The role and the stack. A wait for a thread is shown as that thread's stack, on top of the one that waits."""
