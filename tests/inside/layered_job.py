@@ -120,8 +120,8 @@ def main():
     if DEVICE == "cuda":
         torch.cuda.synchronize()
     Path(f"{RANK}.json").write_text(json.dumps(watch))
-    dist.destroy_process_group()
 
 
 if __name__ == "__main__":
     main()
+    dist.destroy_process_group()  # after DDP is freed, or torch can deadlock

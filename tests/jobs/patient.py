@@ -37,8 +37,7 @@ def step(model, optimizer, batch, rate):
     optimizer.step()
 
 
-def train(rank, rendezvous):
-    dist.init_process_group("gloo", init_method=f"file://{rendezvous}", rank=rank, world_size=2)
+def train(rank):
     torch.manual_seed(0)
     layers = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Dropout(), torch.nn.Linear(8, 1))
     layers.register_forward_pre_hook(lambda module, inputs: time.sleep(0.02))
@@ -62,11 +61,16 @@ def train(rank, rendezvous):
     if rank == 0:
         weights = b"".join(each.detach().numpy().tobytes() for each in model.parameters())
         print("weights", hashlib.sha256(weights).hexdigest(), flush=True)
-    dist.destroy_process_group()
+
+
+def main(rank, rendezvous):
+    dist.init_process_group("gloo", init_method=f"file://{rendezvous}", rank=rank, world_size=2)
+    train(rank)
+    dist.destroy_process_group()  # after DDP is freed, or torch can deadlock
 
 
 if __name__ == "__main__":
     torch.optim.SGD([torch.zeros(1)], lr=1)  # the first optimizer imports for seconds, so do that once
     gc.freeze()  # or each rank's full collections, and the exit, would walk all of torch
-    mp.start_processes(train, (os.path.abspath(f"rendezvous.{os.getpid()}"),), nprocs=2, start_method="fork")
+    mp.start_processes(main, (os.path.abspath(f"rendezvous.{os.getpid()}"),), nprocs=2, start_method="fork")
     sys.exit(int(sys.argv[1]) if sys.argv[1:] else 0)

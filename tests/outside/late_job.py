@@ -21,8 +21,7 @@ class Net(torch.nn.Sequential):
         return super().forward(inputs)
 
 
-def train(rank, store):
-    dist.init_process_group("gloo", init_method=store, rank=rank, world_size=2)
+def train(rank):
     torch.manual_seed(rank)
     layers = (torch.nn.Linear(64, 64), torch.nn.BatchNorm1d(64), torch.nn.Dropout(), torch.nn.Linear(64, 1))
     model = torch.nn.parallel.DistributedDataParallel(Net(*layers))
@@ -38,7 +37,12 @@ def train(rank, store):
             break
     state = [*model.state_dict().values(), torch.get_rng_state()]
     Path(f"{rank}.sum").write_text(f"{step} {hashlib.sha256(b''.join(t.numpy().tobytes() for t in state)).hexdigest()}")
-    dist.destroy_process_group()
+
+
+def main(rank, store):
+    dist.init_process_group("gloo", init_method=store, rank=rank, world_size=2)
+    train(rank)
+    dist.destroy_process_group()  # after DDP is freed, or torch can deadlock
 
 
 STEPS = int(sys.argv[1]) if sys.argv[1:] and sys.argv[1].isdecimal() else 0
@@ -50,4 +54,4 @@ if __name__ == "__main__":
     torch.optim.SGD([torch.zeros(1)], lr=1)  # the first optimizer imports for seconds, so do that once
     gc.freeze()  # or each rank's full collections, and the exit, would walk all of torch
     store = Path(f"store{time.monotonic_ns()}").absolute().as_uri()
-    torch.multiprocessing.start_processes(train, (store,), 2, start_method="fork")
+    torch.multiprocessing.start_processes(main, (store,), 2, start_method="fork")

@@ -1,6 +1,5 @@
 """A small job in each framework, as its users write them. Rank 1 has the fault at the line that is marked."""
 
-import gc
 import sys
 import time
 
@@ -99,9 +98,6 @@ def transformers():
         save_strategy="no", report_to=[], disable_tqdm=True,
     )  # fmt: skip
     Trainer(model, settings, train_dataset=Tokens(slow=True)).train()
-    # With or without ddptop, torch aborts if a gloo thread frees a tensor while Python exits. This ends those threads.
-    gc.collect()
-    dist.destroy_process_group()
 
 
 def fsdp(rank):

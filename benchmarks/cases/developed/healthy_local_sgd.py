@@ -22,8 +22,8 @@ def main():
             for parameter in model.parameters():
                 dist.all_reduce(parameter.data)
                 parameter.data /= dist.get_world_size()
-    dist.destroy_process_group()
 
 
 if __name__ == "__main__":
     main()
+    dist.destroy_process_group()  # after DDP is freed, or torch can deadlock
