@@ -125,7 +125,9 @@ class Meaning:
 
     @property
     def waits_for_a_lock(self) -> bool:
-        """The standard library's queues and events wait in a lock too, which does not count."""
+        """The standard library's queues and events wait in a lock too, which counts only for work that was put in."""
+        if signs.QUEUE_JOIN.in_frames(self.frames[:2]):
+            return True
         if not _TAKES_A_LOCK.search(self._line):
             return False
         return origin_of(self.frames[0]) != "standard" or within_root(self.frames[0].file).startswith("/logging/")

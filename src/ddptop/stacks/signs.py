@@ -109,6 +109,7 @@ FETCH = Signs((True, r"/_utils/fetch\.py:"))
 THREAD_WAIT = Signs((True, r"^/(threading|queue|selectors|concurrent/futures/\w+|multiprocessing/\w+)\.py:"))
 POOL = Signs((True, r"^/(concurrent/futures/|multiprocessing/pool\.py:)"))
 MESSAGE_WAIT = Signs((True, r"^/(queue|multiprocessing/(queues|connection))\.py:"))
+QUEUE_JOIN = Signs((True, r"^/(queue|multiprocessing/queues)\.py:join$"))
 SERVER = Signs(
     (True, r"^/(socketserver\.py|grpc/_server\.py|aiohttp/web\.py|(uvicorn|hypercorn|waitress|ipykernel)/)"),
     (True, r"^/socket\.py:accept$"),
