@@ -152,7 +152,7 @@ def _fell(state: State, position: Position) -> bool:
 
 
 def _position(rank: RankState) -> Position:
-    position = Position(rank.facts.rank, batches=rank.batches)
+    position = Position(rank.facts.rank, before_us=rank.total_us, batches=rank.batches)
     position.process_state = rank.usage.state if rank.usage else None
     # The training loader is the one that has given the most batches.
     batches = {number: loader.tally.batches for number, loader in rank.loaders.items()}
@@ -170,6 +170,7 @@ def _position(rank: RankState) -> Position:
     usage = worker.usage if worker else rank.usage
     position.busy = bool(usage and (usage.cpu_pct or 0) > _BUSY_PCT)
     position.phase, position.for_us = now.phase, now.for_us
+    position.before_us += sum(now.open_us)
     position.frozen_us, position.polls = signs_of_life.frozen_us(rank), not rank.waiting and signs_of_life.polls(rank)
     position.signs = signs_of_life.signs_since(rank, signs_of_life.mover(rank), rank.at_us - now.for_us)
     position.trains = rank.trains or rank.steps > 0

@@ -168,7 +168,7 @@ class Settlement:
     def _settle_what_is_sure(self, unsure: Mask) -> tuple[Mask, Mask]:
         """Gives the rows that it has settled, and those to keep."""
         state, graph, end_us = self._state, self._graph, self._graph.rows[:, r.END_US]
-        ended, state.in_progress_us = self._counting & self._priced.closed, state.at_us
+        ended = self._counting & self._priced.closed
         state.counters, state.traffic = self.counters(ended), self.traffic(ended)
         # All ranks stop at about one time, as what is unsure of one can change what follows on any other.
         unsure = (

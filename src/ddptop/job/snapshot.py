@@ -39,7 +39,7 @@ from . import details, gpu_idle, incidents, inference, mesh, readings, signs_of_
 from .details import Details
 from .periods import Period
 from .process_groups import Groups
-from .scale import is_large, routine_s
+from .scale import routine_s
 from .series import Series
 from .state import HangSnapshot, RankState, State, Unread, values_of
 from .totals import (
@@ -186,7 +186,6 @@ class Snapshot:
     groups: dict[int, Group]
     members: dict[int, list[int]]  # of each
     counters: Table
-    in_progress_us: int  # they have the time in progress up to here
     traffic: Table
     whole: Period
     recent: Period
@@ -304,7 +303,6 @@ def take_snapshot(
         groups=dict(groups.by_key),
         members=dict(groups.members_by_key),
         counters=counters,
-        in_progress_us=state.in_progress_us if is_large(len(ranks)) else state.at_us,
         traffic=traffic,
         whole=periods[0],
         recent=periods[1],

@@ -14,7 +14,7 @@ from .rows import Block
 from .totals import ChartPoint, JobTotals, LoaderTally, RankTotals, Record, Table, Totals
 
 # Raise this with any change to the classes here, or to the answers that the model gives.
-CACHE_VERSION = 13
+CACHE_VERSION = 14
 
 
 class Vitals(Record):
@@ -88,6 +88,7 @@ class Position(Record):
     rank: int
     phase: int | None = None  # None once it is gone
     for_us: int = 0
+    before_us: int = 0  # all of its counted time until it came to stand there
     frozen_us: int = 0  # with no change of stack, and no sign of life; its worker's, if it waits for one
     signs: list[str] = []  # of life, the latest in this stall
     polls: bool = False
@@ -137,7 +138,6 @@ class State(JobTotals):
     beat_us: int = 0
     settled_us: int = 0
     stalled_us: int = 0  # when a rank was last seen to stand still
-    in_progress_us: int = 0  # the counters of a large job have the time in progress up to here
     unread: dict[str, Unread] = {}  # by node
     claims: dict[str, list[str]] = {}  # by node, as in a snapshot
     rows: Block = field(default_factory=Block)  # the latest that a settlement has seen

@@ -27,14 +27,14 @@ def whole_period(diagnosis: Diagnosis) -> Period:
     if diagnosis.hang is None:
         return snapshot.whole
     whole, hang = snapshot.whole, diagnosis.hang
-    later_us = snapshot.in_progress_us - hang.at_us  # a rank may have lived on while it was being ended
     stays = [
-        (rank.number, part, position.for_us + min(later_us, max(0, rank.life.alive_us - hang.at_us)))
+        (rank.number, part, position.before_us)
         for position in hang.positions
         if (rank := snapshot.ranks.get(position.rank)) and (part := rank.latest_part) is not None
     ]
-    numbers, first, left_us = np.array(stays, np.int64).reshape(-1, 3).T
+    numbers, first, before_us = np.array(stays, np.int64).reshape(-1, 3).T
     parts_us, rows = whole.parts_us.copy(), np.searchsorted(whole.numbers, numbers)
+    left_us = parts_us[rows].sum(axis=1) - before_us
     for at in (first, *np.argsort(-parts_us[rows], axis=1, kind="stable").T):
         taken_us = np.clip(left_us, 0, parts_us[rows, at])
         parts_us[rows, at], left_us = parts_us[rows, at] - taken_us, left_us - taken_us
