@@ -184,7 +184,11 @@ def test_where_digests_are_missing_the_ticks_give_the_same(tmp_path, trouble, mo
 def test_one_launcher_takes_the_lead_over_and_the_old_one_steps_down(tmp_path, monkeypatch):
     first, *others = (lead.Lead(tmp_path, is_first=number == 0) for number in range(4))
     assert [each.is_held() for each in (first, *others)] == [True, False, False, False]
+    assert [each.is_anothers for each in (first, *others)] == [False, True, True, True]
+    unshared = lead.Lead(tmp_path / "elsewhere", is_first=False)
+    assert not unshared.is_held() and not unshared.is_anothers
     monkeypatch.setattr(lead, "_SILENT_S", 0.2)
     assert until(lambda: sum(each.is_held() for each in others)) == 1
     monkeypatch.setattr(lead, "_SILENT_S", PATIENCE_S)
     assert not first.is_held() and sum(each.is_held() for each in others) == 1
+    assert first.is_anothers and sum(each.is_anothers for each in others) == 2

@@ -19,7 +19,8 @@ class Announcer:
         self._told: set[object] = set()
         self._hung = False
 
-    def hear(self, diagnosis: Diagnosis) -> None:
+    def hear(self, diagnosis: Diagnosis, another_leads: bool = False) -> None:
+        """A node that does not lead tells only of its own culprits. Of any other it could only guess."""
         snapshot, say = diagnosis.snapshot, self._say
         if snapshot.ended:
             return  # the closing report follows
@@ -30,7 +31,11 @@ class Announcer:
         if self._hung and snapshot.hang_snapshot is None:
             say(f"the job is making progress again, at step {snapshot.steps:,}")
             self._hung, self._told = False, {key for key in self._told if not str(key).startswith("hang")}
-        current = {_key(finding, snapshot): finding for finding in diagnosis.findings if finding.reaches("warning")}
+        current = {
+            _key(finding, snapshot): finding
+            for finding in diagnosis.findings
+            if finding.reaches("warning") and (finding.ranks or not another_leads)
+        }
         self._since_us = {key: self._since_us.get(key, snapshot.at_us) for key in current}
         for key, finding in current.items():
             patience_us = _FOR_A_LINE_US if finding.suspects and not finding.where else _STEADY_US

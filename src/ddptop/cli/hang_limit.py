@@ -64,7 +64,7 @@ class HangLimit:
         if diagnosis.state != "hung" or still is None or still.for_us < self._limit_us:
             return False
         reason = reason_to_spare(diagnosis.snapshot)
-        if reason and reason != self._spared:
+        if reason and reason != self._spared and not self._live.another_leads:
             say(f"--end-hung-after leaves the job running, as {reason}.")
         self._spared = reason or ""
         return reason is None and asleep_us(diagnosis.snapshot) >= self._limit_us

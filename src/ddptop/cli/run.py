@@ -151,7 +151,7 @@ class _Watcher:
             live.connect(timeout_s=10, may_start=False)
         while not live.ended:
             if live.poll(0.5) and (not self.quiet or notifier or limit or self._publishers):
-                announcer.hear(diagnosis := live.diagnosis())
+                announcer.hear(diagnosis := live.diagnosis(), live.another_leads)
                 self._publish(diagnosis, live)
                 if limit is not None and self._status is None:
                     limit.hear(diagnosis)
@@ -236,7 +236,8 @@ class _Watcher:
                 if self._announcer is not None:
                     self._announcer.conclude(live.diagnosis())
                 if not members(job):
-                    say(closing(live.diagnosis(), lost + live.merge_notices))
+                    shared = shlex.quote(_shown(job.recording)) if live.another_leads else None
+                    say(closing(live.diagnosis(), lost + live.merge_notices, shared))
             if complaint := job.collector_log():
                 say(f"the collector failed, and part of the job may not be recorded: {complaint}")
         finally:

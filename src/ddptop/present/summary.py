@@ -73,13 +73,18 @@ def of_a_cell(diagnosis: Diagnosis) -> str:
     return "\n".join(lines if diagnosis.findings else [*lines, "", "No findings."])
 
 
-def closing(diagnosis: Diagnosis, notices: Sequence[str]) -> str:
-    """Every node or task of a job prints this, so those without rank 0 keep to a line unless something is wrong."""
+def closing(diagnosis: Diagnosis, notices: Sequence[str], shared_folder: str | None = None) -> str:
+    """Every node or task of a job prints this, so those without rank 0 keep to a line unless something is wrong.
+
+    `shared_folder` is given if another node leads. This one then reports only a culprit of its own.
+    """
     snapshot = diagnosis.snapshot
-    quiet = (
-        not notices and not snapshot.exit_code and not any(finding.reaches("warning") for finding in diagnosis.findings)
-    )
-    return title(diagnosis) if quiet and 0 in snapshot.unseen else summary(diagnosis, notices, brief=True)
+    warnings = [finding for finding in diagnosis.findings if finding.reaches("warning")]
+    if not (notices or snapshot.exit_code or warnings) and 0 in snapshot.unseen:
+        return title(diagnosis)
+    if shared_folder and not notices and not any(finding.ranks for finding in warnings):
+        return f"{title(diagnosis)}\n  This is one node. For the whole job: ddptop report {shared_folder}"
+    return summary(diagnosis, notices, brief=True)
 
 
 def one_line(finding: Finding) -> str:

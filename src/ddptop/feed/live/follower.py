@@ -59,6 +59,10 @@ class Follower:
         self._thread = threading.Thread(target=self._run, name="ddptop-follower", daemon=True)
         self._thread.start()
 
+    @property
+    def another_leads(self) -> bool:
+        return self._lead is not None and self._lead.is_anothers
+
     def ask_for_stacks(self) -> None:
         self._stacks = (os.urandom(4).hex(), time.monotonic() + _STACKS_S)
         self._wake.set()

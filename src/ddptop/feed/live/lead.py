@@ -24,6 +24,7 @@ class Lead:
         self._term: int | None = None  # its own
         self._seen: tuple[int, bytes] | None = None
         self._changed = time.monotonic()
+        self._has_seen_one = False
 
     def is_held(self) -> bool:
         """Keeps the lead, or takes it over. Call it every `LOOK_EVERY_S` at least."""
@@ -37,6 +38,11 @@ class Lead:
                 (self._folder / str(self._term)).write_bytes(os.urandom(8).hex().encode())
         return self._term is not None or self.is_first
 
+    @property
+    def is_anothers(self) -> bool:
+        """Whether another launcher has the lead, or had it until the job ended. Then the folder is a shared one."""
+        return self._has_seen_one and self._term is None
+
     def end(self) -> None:
         """The job is over on all nodes."""
         shutil.rmtree(self._folder, ignore_errors=True)
@@ -45,6 +51,7 @@ class Lead:
         seen = (term, b"")
         with ignoring(OSError):
             seen = (term, (self._folder / str(term)).read_bytes())
+            self._has_seen_one = True
         if seen != self._seen:
             self._seen, self._changed = seen, time.monotonic()
         return time.monotonic() - self._changed > _SILENT_S

@@ -38,6 +38,11 @@ class Shared(Live):
         return super().notices + self.merge_notices
 
     @property
+    def another_leads(self) -> bool:
+        """This launcher then sees only its own node, and leaves the verdict on the whole job to that one."""
+        return self.follower is not None and self.follower.another_leads
+
+    @property
     def merge_notices(self) -> list[str]:
         seen, follower = self._seen(), self.follower
         if seen is not None:
