@@ -8,12 +8,13 @@ import sys
 from pathlib import Path
 
 import pytest
-from harness import until
+from harness import importing_from, until
 from jobs import free_port
 
 JOB = Path(__file__).parent / "steered_job.py"
 _WRONG_CLOCK = """
 import time
+import gloo_exit
 real_ns = time.time_ns
 time.time_ns = lambda: real_ns() + {seconds} * 10**9
 time.time = lambda: time.time_ns() / 1e9
@@ -29,7 +30,7 @@ def wrong_clock(folder, seconds):
     """The environment of a node whose wall clock is off."""
     folder.mkdir()
     (folder / "sitecustomize.py").write_text(_WRONG_CLOCK.format(seconds=seconds))
-    return {"PYTHONPATH": os.pathsep.join(filter(None, (str(folder), os.environ.get("PYTHONPATH"))))}
+    return importing_from(folder)
 
 
 class Sshd:

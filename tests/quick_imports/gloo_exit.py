@@ -1,8 +1,10 @@
 """With or without ddptop, torch aborts if a gloo thread frees a finished collective while Python exits.
 
 On a loaded machine that thread can be late, so a test's process waits until it has had its turn.
+A test that gives a gloo job a `sitecustomize` of its own imports this there.
 """
 
+import atexit
 import contextlib
 import os
 import time
@@ -14,6 +16,7 @@ def _is_runnable(thread):
     return False
 
 
-def wait_for_gloo():
+@atexit.register
+def _wait_for_gloo():
     while any(map(_is_runnable, os.listdir("/proc/self/task"))):
         time.sleep(0.01)

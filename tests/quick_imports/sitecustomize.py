@@ -3,11 +3,10 @@
 A cycle that exists during an import is then never freed. So a test of what stays alive uses `USUAL_IMPORTS`.
 """
 
-import atexit
 import gc
 from importlib._bootstrap import _module_locks as imports_in_progress
 
-from gloo_exit import wait_for_gloo
+import gloo_exit  # noqa: F401
 
 
 def _spare_what_imports_make(phase, info):
@@ -16,4 +15,3 @@ def _spare_what_imports_make(phase, info):
 
 
 gc.callbacks.append(_spare_what_imports_make)
-atexit.register(wait_for_gloo)
