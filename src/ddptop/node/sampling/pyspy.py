@@ -86,16 +86,18 @@ def dump(pid: int) -> list[RawFrame]:
 
 def dump_threads(pid: int) -> list[list[RawFrame]]:
     """The stack of each thread, that one first."""
-    threads = _decode(_run(["dump", "--json"], pid, _LIMIT_S), list[_Thread])
-    stacks = [[frame.raw() for frame in thread.frames] for thread in threads if thread.frames]
+    stacks = [[frame.raw() for frame in thread.frames] for thread in _dumped(pid) if thread.frames]
     if not stacks:
         raise SpyFailed("no Python thread")
     return sorted(stacks, key=_importance, reverse=True)
 
 
 def sleeps_with_the_gil(pid: int) -> bool:
-    threads = _decode(_run(["dump", "--json"], pid, _LIMIT_S), list[_Thread])
-    return any(thread.owns_gil and not thread.active for thread in threads)
+    return any(thread.owns_gil and not thread.active for thread in _dumped(pid))
+
+
+def _dumped(pid: int, *options: str) -> list[_Thread]:
+    return _decode(_run(["dump", "--json", *options], pid, _LIMIT_S), list[_Thread])
 
 
 def _is_called_from_native_code(stack: Sequence[RawFrame]) -> bool:
@@ -106,7 +108,7 @@ def _is_called_from_native_code(stack: Sequence[RawFrame]) -> bool:
 
 def whole_numbers(pid: int, function: str, names: Sequence[str]) -> list[int] | None:
     """These variables of the innermost call of a function, and no other. py-spy spells out none above 60 bits."""
-    for thread in _decode(_run(["dump", "--json", "--locals"], pid, _LIMIT_S), list[_Thread]):
+    for thread in _dumped(pid, "--locals"):
         for frame in thread.frames:
             if frame.name == function:
                 values = {local.name: local.repr or "" for local in frame.locals or ()}
