@@ -20,6 +20,12 @@ def test_the_trials_of_a_sweep_are_separate_jobs(sandbox):
     assert done.stderr.rpartition("VERDICT")[2].count("slow-input") == 1
 
 
+def test_no_trial_is_lost_however_short_it_is_or_late_it_begins(sandbox):
+    assert sandbox.ddptop("run", "--out", "sweep", "--", *python(JOBS / "mixed_trials.py")).returncode == 0
+    reports = [sandbox.report(folder) for folder in (sandbox.folder / "sweep").glob("[0-9]*")]
+    assert sorted([rank["steps"] for rank in report["ranks"]] for report in reports) == [[10], [20], [30]]
+
+
 def test_a_requeued_job_has_a_row_for_each_attempt_and_its_repeated_work(sandbox):
     sandbox.record(python(JOBS / "requeued.py"), exit_code=1)
     job = sandbox.record(python(JOBS / "requeued.py"))["job"]

@@ -51,7 +51,7 @@ class Sweep:
         if not members or not self._job.recording:
             return []
         for member in filter(None, members.values()):
-            member.await_collector(_EXIT_S)
+            member.await_removal(_EXIT_S)
             member.remove()
         for thread in self._members.values():
             thread.join(1)

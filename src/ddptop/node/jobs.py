@@ -121,6 +121,13 @@ class Job:
                     return
                 time.sleep(0.01)
 
+    def await_removal(self, timeout_s: float) -> None:
+        """For a job with no launcher, whose collector removes it at the end, and may not have started yet."""
+        deadline = time.monotonic() + timeout_s
+        while os.path.isdir(self.folder) and time.monotonic() < deadline:
+            time.sleep(0.01)
+        self.await_collector(timeout_s)
+
     def signal_collector(self, number: int) -> None:
         with ignoring(OSError):
             if pid := self._collector_pid():

@@ -131,9 +131,11 @@ class Roster:
 
     def _sort_strangers(self) -> None:
         separate: dict[str, list[int]] = {}
-        for pid, stranger in sorted(self._strangers.items()):
+        everyone = list(self._strangers.values())
+        for stranger in everyone:
             stranger.look()
-            if (is_ours := self._is_ours(stranger)) is None:
+        for pid, stranger in sorted(self._strangers.items()):
+            if (is_ours := self._is_ours(stranger, everyone)) is None:
                 continue
             del self._strangers[pid]
             if is_ours:
@@ -151,7 +153,7 @@ class Roster:
             self._given_away.add(family)
             self._start_job(family, separate[family])
 
-    def _is_ours(self, stranger: Stranger) -> bool | None:
+    def _is_ours(self, stranger: Stranger, everyone: list[Stranger]) -> bool | None:
         """None while it may yet join this job's process group."""
         if self._family is not None:
             return stranger.family == self._family if stranger.is_settled or stranger.family == self._family else None
@@ -164,9 +166,15 @@ class Roster:
             return True
         if stranger.rendezvous is None:
             return False if stranger.is_settled else None
-        # A process that has joined no group yet may be about to, unless it trains already.
-        families = ((self._rendezvous_of(other), other) for other in others)
-        return any(family == stranger.rendezvous or not (family or other.has_trained) for family, other in families)
+        families = [(self._rendezvous_of(other), other) for other in others]
+        if any(family == stranger.rendezvous for family, _ in families):
+            return True
+        # A process that has joined no group yet may be about to, unless it trains already or the group is full.
+        members = sum(other.rendezvous == stranger.rendezvous for other in everyone)
+        is_full = stranger.group_size is not None and members >= stranger.group_size
+        if is_full or stranger.has_worked or all(family or other.has_trained for family, other in families):
+            return False
+        return stranger.awaits_others or None
 
     def _rendezvous_of(self, process: ProbedRank) -> str | None:
         """Its claims are read only once a second, and it may have joined and begun to train since then."""
