@@ -24,6 +24,7 @@ def test_the_rank_that_departed_is_named_at_its_line_and_step(sandbox, flags, ca
     assert [rank["steps"] for rank in report["ranks"]] == [30, 30]
     if cause == "mismatched-collective":
         assert found["evidence"]["why"] == ("left-loop" if "leave" in flags else "extra-collective")
+        assert found["evidence"]["step"] == 30
 
 
 @pytest.mark.parametrize(

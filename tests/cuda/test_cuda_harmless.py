@@ -60,6 +60,10 @@ def test_a_job_that_never_sets_its_device_gains_no_context_on_the_first(sandbox)
     assert_probe_held(report)
 
 
+def test_the_jobs_other_threads_go_on_while_a_full_queue_blocks_a_launch(sandbox):
+    assert_probe_held(sandbox.record(python(HERE / "full_queue_job.py")))
+
+
 @pytest.mark.gpu(stand_in=True)
 def test_a_host_that_gets_too_far_ahead_is_told_of(sandbox):
     script = (

@@ -2,7 +2,7 @@
 
 import pytest
 from cuda_jobs import HERE, assert_probe_held
-from harness import finding, python
+from harness import finding, line_of, python
 
 GPU_JOBS = HERE.parents[1] / "benchmarks" / "gpu_jobs"
 pytestmark = pytest.mark.gpu
@@ -18,6 +18,13 @@ def test_a_trace_with_stacks_names_the_function_that_works_on_the_cpu(sandbox):
     assert sandbox.call(python(GPU_JOBS / "window_sr.py", "--seconds", 0.01, "--trace", trace)).returncode == 0
     found = finding(sandbox.report(trace), "idle-gpu")
     assert (found["cause"], found["where"]["function"]) == ("host-code", "region_mask")
+
+
+def test_a_copy_from_pageable_memory_is_no_loading_and_is_counted_once(sandbox):
+    report = sandbox.record(python(HERE / "copying_job.py"))
+    found, seconds = finding(report, "slow-input"), report["ranks"][0]["seconds"]
+    assert (found["cause"], found["where"]["line"]) == ("copy", line_of(HERE / "copying_job.py", "the copy"))
+    assert seconds["compute"] == pytest.approx(60 * 0.03, rel=0.15)
 
 
 def test_no_look_at_the_stream_keeps_a_tensor_alive(sandbox):

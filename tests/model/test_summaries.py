@@ -82,7 +82,7 @@ def fields_of(kind):
 
 def test_the_cache_version_was_raised_with_the_last_change_to_the_state():
     shape = json.dumps([fields_of(state.State), rows.WIDTH, tally.NAMES, mesh.TRAFFIC], sort_keys=True)
-    assert (state.CACHE_VERSION, hashlib.sha256(shape.encode()).hexdigest()[:8]) == (14, "0a78bda0")
+    assert (state.CACHE_VERSION, hashlib.sha256(shape.encode()).hexdigest()[:8]) == (15, "0a78bda0")
 
 
 @pytest.mark.parametrize("kind", [Tick, Totals, Incident])

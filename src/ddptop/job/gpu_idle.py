@@ -21,6 +21,7 @@ _SLOW_LAUNCH = 3  # times the rank's usual one
 _VIEW_US = 10
 _OF_ITS_OWN = 0.01  # of the time. Less at one line is the Python around any launch.
 _COPY_BYTES = 1 << 20  # in a step
+_MOSTLY_COPYING = 0.5  # of a line's time
 _MANY_READS, _MANY_KERNELS = 8, 100  # in a step
 _LINES_AFTER_A_FETCH = 5
 _FREES = 0.2  # in a step
@@ -74,10 +75,11 @@ def _missed(rank: RankState, gpu: GpuReading | None, busy: float, idle: float) -
     A look holds the host up for some microseconds, in which the smallest kernels end. NVML sees them, but it covers
     only a part of each second and counts a waiting collective too. So it corrects the gaps between launches alone,
     unless it shows again and again that the rank has more: on another stream, or far shorter than a look.
+    It also counts the driver's work in cudaMalloc and cudaFree, so it corrects nothing while the job keeps doing those.
     """
     if gpu and gpu.utilization_pct is not None and rank.total_us - (rank.warm_up_us or 0) > _READING_AGE_US:
         rank.nvml_excess = [*rank.nvml_excess[1 - _READINGS_KEPT :], round(gpu.utilization_pct / 100 - busy, 3)]
-    if not rank.nvml_excess or not idle:
+    if not rank.nvml_excess or not idle or (rank.host_lines and frees_memory(rank.host_lines)):
         return 0
     found = pieces(rank.host_lines)
     gaps_us = sum(piece.in_model_us for piece in found if piece.kind in (LAUNCH, SYNC) or _only_launches(piece.line))
@@ -90,6 +92,10 @@ def _missed(rank: RankState, gpu: GpuReading | None, busy: float, idle: float) -
 
 def _only_launches(line: HostLine) -> bool:
     return bool(line.work.launches and not (line.work.cpu_bytes or line.work.copy_bytes))
+
+
+def _copies(line: HostLine) -> bool:
+    return line.work.copy_bytes >= _COPY_BYTES and not line.work.cpu_bytes
 
 
 def in_span(rank: RankState, durations: Sequence[int]) -> tuple[int, int]:
@@ -136,13 +142,14 @@ def _fetching(seen: HostLines) -> set[int]:
     }
 
 
-def reading_back(seen: HostLines) -> set[tuple[str, int]]:
-    """The lines that work on tensors of the GPU's. That is no input, as no DataLoader worker could do it."""
+def working_the_gpu(seen: HostLines) -> set[tuple[str, int]]:
+    """The lines that copy to the GPU, or work on its tensors. That is no input, as no DataLoader worker could do it."""
     fetching = _fetching(seen)
     return {
         frame[:2]
         for line in seen.lines
         if id(line) in fetching
+        or (_copies(line) and seen.steps * line.work.copy_us >= _MOSTLY_COPYING * (sum(line.idle_us) + line.busy_us))
         or (line.work.syncs >= _MANY_READS and "from the CPU" not in line.work.sync)
         or (line.work.tiny >= _MANY_KERNELS and _only_launches(line))
         for frame in line.frames[:1]
@@ -170,7 +177,7 @@ def _of_line(seen: HostLines, line: HostLine, launch_us: float, tunes: bool) -> 
     needed_us = min(whole.us, seen.steps * (launch_us * (work.launches + work.syncs) + _VIEW_US * work.views))
     if not seen.inspected:
         kind = CODE if not whole.in_model_us else HELD
-    elif work.copy_bytes >= _COPY_BYTES and not work.cpu_bytes:
+    elif _copies(line):
         kind = COPY
     elif work.launches and not work.cpu_bytes and tunes and (work.convolves or line.call == "_engine_run_backward"):
         kind = AUTOTUNE
@@ -185,7 +192,8 @@ def _of_line(seen: HostLines, line: HostLine, launch_us: float, tunes: bool) -> 
 
 
 def _with_syncs(seen: HostLines, found: list[Piece]) -> list[Piece]:
-    """Without its syncs, the host would launch in the time for which it waits in them. So much idling is theirs."""
+    """Each sync has its own gap, as a launch has. And without it, the host would launch while it now waits."""
+    found = [part for piece in found for part in _with_own_syncs(piece)]
     syncing = [line for line in seen.lines if waits(line)]
     waited_us, count = sum(line.busy_us for line in syncing), sum(line.work.syncs for line in syncing)
     launching = [piece for piece in found if piece.kind == LAUNCH]
@@ -202,6 +210,14 @@ def _with_syncs(seen: HostLines, found: list[Piece]) -> list[Piece]:
     ]
     rest = [piece.part(1 - portion) if piece.kind == LAUNCH else piece for piece in found]
     return [piece for piece in (*rest, *caused) if piece.us > 0]
+
+
+def _with_own_syncs(piece: Piece) -> list[Piece]:
+    work = piece.line.work
+    if piece.kind != LAUNCH or not work.syncs:
+        return [piece]
+    share = work.syncs / (work.syncs + work.launches)
+    return [piece.part(share)._replace(kind=SYNC), *[piece.part(1 - share)] * (share < 1)]
 
 
 def sort_launches(counters: Ints, shares: Floats) -> Ints:

@@ -2,10 +2,24 @@
 
 from statistics import fmean
 
-from .snapshot import Snapshot
+from . import causes
+from .snapshot import Rank, Snapshot
+from .tally import Tally
 
 
 def overhead(snapshot: Snapshot) -> float | None:
-    """A host that runs ahead of its GPU hides this time, so there it is the most that the job can lose."""
-    shares = [rank.probe_share for rank in snapshot.ranks.values() if rank.probe_share is not None]
+    tallies = snapshot.whole.tallies
+    shares = [
+        min(rank.probe_share, _not_hidden(rank, tallies[number]))
+        for number, rank in snapshot.ranks.items()
+        if rank.probe_share is not None
+    ]
     return fmean(shares) if shares else None
+
+
+def _not_hidden(rank: Rank, tally: Tally) -> float:
+    """What the host does while its GPU computes costs the job nothing."""
+    if not (rank.facts.on_device and tally.steady_us):
+        return 1
+    lost_us = tally.lost_us[causes.IDLE] + tally.lost_us[causes.COPY]
+    return min(1, 1 - (sum(tally.compute_us) - lost_us) / tally.steady_us)

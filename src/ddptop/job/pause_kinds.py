@@ -50,7 +50,7 @@ def shares_of(rank: RankTotals) -> tuple[float, ...] | None:
 
 def _looks(rank: RankTotals) -> Counter[str]:
     looks = rank.stack_profile.looks()
-    if rank.host_lines and (lines := gpu_idle.reading_back(rank.host_lines)):
+    if rank.host_lines and (lines := gpu_idle.working_the_gpu(rank.host_lines)):
         inputs = (sample for sample in rank.stack_profile.samples if sample.role == roles.INPUT and sample.where)
         moved = round(sum(sample.us for sample in inputs if sample.where and sample.where[:2] in lines) / LOOK_US)
         looks[roles.INPUT], looks[roles.CODE] = max(0, looks[roles.INPUT] - moved), looks[roles.CODE] + moved

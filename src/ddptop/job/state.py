@@ -14,7 +14,7 @@ from .rows import Block
 from .totals import ChartPoint, JobTotals, LoaderTally, RankTotals, Record, Table, Totals
 
 # Raise this with any change to the classes here, or to the answers that the model gives.
-CACHE_VERSION = 14
+CACHE_VERSION = 15
 
 
 class Vitals(Record):

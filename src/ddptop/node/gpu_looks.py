@@ -74,11 +74,18 @@ class GpuLooks:
     def _work(self, key: tuple[str, int]) -> LineWork:
         return self._inspections.lines.get(key) or LineWork()
 
-    def time(self, looked_ns: tuple[int, int], steps: int) -> GpuTime | None:
-        """For a tick in which so many steps ended."""
-        lines = self._inspections.lines.items()
-        copy_us = steps * sum(self._busy_in_copies_us(key, work.copy_us) for key, work in lines if work.copy_us)
-        fetch_us = steps * sum(self._busy_in_copies_us(key, work.fetch_us) for key, work in lines if work.fetch_us)
+    def time(self, looked_ns: tuple[int, int], steps: int, between_us: int) -> GpuTime | None:
+        """For a tick in which so many steps ended, and the stream worked for so long outside the model's phases.
+
+        Copies were timed in one early step. Those between steps cannot take longer now than all the work there.
+        """
+        times_us = [[0.0, 0.0], [0.0, 0.0]]  # in the model and between steps: to the GPU, and from it
+        for key, work in self._inspections.lines.items():
+            for way, us in enumerate((work.copy_us, work.fetch_us)):
+                if us:
+                    times_us[key in self._inspections.copies_between][way] += steps * self._busy_in_copies_us(key, us)
+        seen = min(1, between_us / max(1, sum(times_us[1])))
+        copy_us, fetch_us = (inside + seen * between for inside, between in zip(*times_us, strict=True))
         model_us, idle_us = (ns // 1000 for ns in looked_ns)
         new_idle_us = idle_us - self._told_us[1] - self._blind_us + round(fetch_us)
         time = GpuTime(model_us - self._told_us[0], new_idle_us, round(copy_us))

@@ -1,7 +1,7 @@
 """Puts into a rank's ticks what its probe has found inside its steps: modules, FLOPs, GPU memory and idle time."""
 
 from ..stacks.source_files import Sources
-from ..wire import ring
+from ..wire import codes, ring
 from ..wire.samples import RankTick
 from .gpu_looks import GpuLooks, Looks
 from .inspections import Inspection, Inspections
@@ -48,7 +48,7 @@ class InsideSteps:
         if self._has_news or self._batches != self._told:
             (tick.items_per_step, tick.padding), self._told = self._batches, self._batches
         self._memory.add_to(tick, sources)
-        tick.gpu_time = self.looks.time(
-            looked_ns, sum(span.steps if tick.steps else span.batches for span in tick.spans)
-        )
+        steps = sum(span.steps if tick.steps else span.batches for span in tick.spans)
+        between_us = sum(sum(span.us[codes.GPU_WORK :]) for span in tick.spans)
+        tick.gpu_time = self.looks.time(looked_ns, steps, between_us)
         tick.host_lines, self._has_news = self.looks.lines(sources, is_last), False

@@ -25,12 +25,14 @@ class Inspection:
     rows: list[tuple[int, str, int, int, int]] = field(default_factory=list)  # parent, name, kind, FLOPs and bytes
     activations: list[int] = field(default_factory=list)  # in bytes, for each row
     lines: list[tuple[RawFrame, LineWork]] = field(default_factory=list)
+    copies_between: list[RawFrame] = field(default_factory=list)
     slow: list[tuple[str, str, RawFrame | None, int, int, list[int]]] = field(default_factory=list)
 
 
 class Inspections:
     def __init__(self) -> None:
         self.lines: dict[tuple[str, int], LineWork] = {}  # in a step, by file and line
+        self.copies_between: set[tuple[str, int]] = set()  # the lines whose copies are outside the model's phases
         self.module_flops: dict[ModuleName, float] = {}  # in a step, without its children
         self.module_activations_kb: dict[ModuleName, float] = {}
         self._latest: Inspection | None = None
@@ -39,7 +41,8 @@ class Inspections:
     def add(self, step: Inspection) -> None:
         if len(self.lines) > _LINES_KEPT:
             self.lines.clear()
-        self.lines.update(_by_line(step))
+        self.lines.update(lines := _by_line(step))
+        self.copies_between = (self.copies_between - lines.keys()) | {site[:2] for site in step.copies_between}
         if step.activations:
             sizes_kb = (nbytes / 1024 for nbytes in step.activations)
             self.module_activations_kb = dict(zip(module_names(step.rows, step.kinds), sizes_kb, strict=True))

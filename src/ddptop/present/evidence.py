@@ -119,7 +119,8 @@ def _of_record(value: dict[str, Any], key: str) -> str:
             at_s, mb = value.values()
             return f"{words.memory(mb)}, {f'{-at_s} s before the end' if at_s else 'at the end'}"
         case "collectives":
-            name = words.call(Sync(bool(value.get("seq")), value.get("seq") or 0, value.get("op") or ""))
+            seq, peer = value.get("seq"), value.get("peer")
+            name = words.call(Sync(bool(seq), seq or (-1 if peer is None else peer), value.get("op") or ""))
             missing = f", without {words.ranks(value['missing'])}" if value.get("missing") else ""
             return f"{words.ranks_do(value['present'], 'is', 'are')} in {name}{missing}"
         case "slow_batches":

@@ -245,6 +245,10 @@ class CudaClock:
                 reading.release()
         return not self._pending
 
+    def is_before_a_mark(self) -> bool:
+        """Whether the device has yet to pass the latest. For a thread that holds `reading`."""
+        return bool(self._pending) and not private.has_passed(self._pending[-1][0])
+
     def look(self, busy: bool) -> Position:
         """Where the device is. For another thread, which holds `reading` and has just queried the stream.
 

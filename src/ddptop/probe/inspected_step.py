@@ -70,6 +70,7 @@ class InspectedStep:
         self._last_product: Any = None
         self._to_launch = 0  # in the next backward
         self._copy_ns: list[int] = []
+        self.copies_between: list[Site] = []  # lines whose copies are outside the model's phases
         devices: list[Any] = getattr(rank.clock, "devices", [])
         is_counted = devices and torch.cuda.get_allocator_backend() == "native"
         self._memory = ModuleMemory(devices[0]) if is_counted else None
@@ -204,7 +205,7 @@ class InspectedStep:
         if result is not None and result.is_cuda == self._on_gpu and rank.phase in (FORWARD, HOST):
             slow = self._count(function, name, args, kwargs, result, caller)
         if self._on_gpu:
-            self._follow(name, args, kwargs, result, self._line(own_line(caller)))
+            self._follow(name, args, kwargs, result, own_line(caller))
             if slow is not None and len(self._slow) < _SLOW_KEPT:
                 key = (slow.kind, slow.why, calling_line() or own_line(caller))
                 amounts, rows = self._slow.setdefault(key, ([0, 0], set()))
@@ -250,8 +251,8 @@ class InspectedStep:
         counts[:] = counts[0] + whole, counts[1] + forward
         self._counted += 1
 
-    def _follow(self, name: str, args: Args, kwargs: dict[str, Any], result: Any, line: _Line) -> None:
-        inputs = first_tensor(args[0]) if args else None
+    def _follow(self, name: str, args: Args, kwargs: dict[str, Any], result: Any, site: Site | None) -> None:
+        line, inputs = self._line(site), first_tensor(args[0]) if args else None
         sync = operations.sync_of(name, args, kwargs, result)
         if (copy := operations.copy_of(name, args, kwargs, result)) is not None:
             source, target = copy
@@ -259,10 +260,10 @@ class InspectedStep:
             if target.is_cuda and source is not None and nbytes(source) >= _TIMED_COPY_BYTES:
                 line.copy_bytes += nbytes(source)
                 line.pageable |= not private.has_dispatch_mode() and not source.is_pinned()
-                rank.when_reached(partial(_add_copy_time, self._copy_ns, "copy_us"), line)
+                rank.when_reached(partial(self._add_copy_time, self._copy_ns, "copy_us"), site)
             elif sync and source is not None and nbytes(source) >= _TIMED_COPY_BYTES:
                 line.fetch_bytes += nbytes(source)
-                rank.when_reached(partial(_add_copy_time, self._copy_ns, "fetch_us"), line)
+                rank.when_reached(partial(self._add_copy_time, self._copy_ns, "fetch_us"), site)
         elif (tensor := inputs if result is None else result) is None or not operations.does_work(name, inputs, result):
             line.views += 1
         elif tensor.is_cuda:
@@ -275,6 +276,11 @@ class InspectedStep:
             line.cpu_bytes += nbytes(tensor)
         if sync:
             line.syncs, line.sync = line.syncs + 1, line.sync or sync
+
+    def _add_copy_time(self, began_ns: list[int], field: str, site: Site | None, phase: int, at_ns: int) -> None:
+        vars(self._line(site))[field] += max(0, at_ns - began_ns[0]) // 1000 if began_ns else 0
+        if site and phase == HOST and len(self.copies_between) < _SLOW_KEPT and site not in self.copies_between:
+            self.copies_between.append(site)
 
     def _line(self, site: Site | None) -> _Line:
         if (line := self._lines.get(site)) is None:
@@ -303,6 +309,7 @@ class InspectedStep:
             "rows": [(*named, by_row[row], self._bytes[row]) for row, named in rows.items()],
             "activations": [kept[row] for row in rows] if kept else [],
             "lines": [(site, vars(line)) for site, line in self._lines.items() if site and is_own(site[0])],
+            "copies_between": self.copies_between,
             "slow": [
                 (*key, *amounts, [places.get(row, -1) for row in own]) for key, (amounts, own) in self._slow.items()
             ],
@@ -322,7 +329,3 @@ def _may_take_fast_path(module: Any) -> bool:
         return False
     with private.unobserved():
         return not (torch.is_grad_enabled() and any(parameter.requires_grad for parameter in module.parameters()))
-
-
-def _add_copy_time(began_ns: list[int], field: str, line: _Line, phase: int, at_ns: int) -> None:
-    vars(line)[field] += max(0, at_ns - began_ns[0]) // 1000 if began_ns else 0

@@ -27,19 +27,18 @@ _Key = tuple[str, tuple[Site, ...]]  # the torch function that the host was in, 
 class Looks:
     def __init__(self, now_ns: int) -> None:
         self.due_ns = self._last_ns = now_ns
-        self._count = 0
+        self._count, self._step = 0, rank.steps or rank.batches
         self.model_ns = self.idle_ns = 0  # so far: in the model, and of that with no work
         self._random = random.Random()  # the job's own generator must not move
         self._begin()
 
     def _begin(self) -> None:
-        self._all_ns = 0
-        self._steps = rank.steps or rank.batches
+        self._all_ns = self._steps = 0
         # Idle in the model, idle between steps, and busy. Then the parts of the first two for which the GIL was held.
         self._stacks: dict[_Key, list[int]] = {}
 
     def skip(self, now_ns: int) -> None:
-        self._last_ns, self.due_ns = now_ns, now_ns + _PERIODS_NS[1]
+        self._last_ns, self.due_ns, self._step = now_ns, now_ns + _PERIODS_NS[1], rank.steps or rank.batches
 
     def take(self, clock: CudaClock, at: Position, now_ns: int) -> None:
         """This look stands for the time since the one before. It comes late if another thread held the GIL."""
@@ -50,7 +49,9 @@ class Looks:
         self._last_ns, self.due_ns = now_ns, now_ns + int(period_ns * (0.5 + self._random.random()))
         is_usual = schedule.step is None and not rank.flags and is_warm(rank.steps, rank.batches)
         place = _place_of_host() if is_usual and (rank.phase == HOST or rank.phase in COMPUTE_PHASES) else None
-        self._all_ns += (now_ns - last_ns) * is_usual
+        earlier, self._step = self._step, rank.steps or rank.batches
+        if is_usual:
+            self._all_ns, self._steps = self._all_ns + now_ns - last_ns, self._steps + max(0, self._step - earlier)
         backlog_ns, in_model = clock.backlog_at(due_ns)
         if backlog_ns:
             known_ns = min(due_ns + backlog_ns, now_ns)
@@ -80,7 +81,7 @@ class Looks:
         ]
         posted = {
             "all_us": all_us,
-            "steps": max(0, self._steps - steps),
+            "steps": steps,
             "frees": clock.frees,
             "retries": clock.retries,
         }

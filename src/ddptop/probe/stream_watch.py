@@ -70,7 +70,11 @@ def may_hold_up(at: Position, group: int, launched_unix_ns: int) -> bool:
 
 
 def _look(clock: CudaClock) -> Position | None:
-    """The query comes as soon as it can, as the stream drains while this thread keeps the host from launching."""
+    """The query comes as soon as it can, as the stream drains while this thread keeps the host from launching.
+
+    The driver makes it wait for a launch that a full queue has blocked, and it holds the GIL. In a hang that would
+    stop all of the job's threads. A mark's event never waits, so the stream is asked only once it has passed them all.
+    """
     if not _Watch.on or Capture.depth:
         return None
     if getattr(_joined, "stream", None) is not (stream := clock.stream):
@@ -81,7 +85,7 @@ def _look(clock: CudaClock) -> Position | None:
     except RuntimeError:  # the default stream is out of use while a stream that syncs with it is captured
         dropped()
         return None
-    return clock.look(not private.is_drained(stream))
+    return clock.look(clock.is_before_a_mark() or not private.is_drained(stream))
 
 
 def _join(clock: CudaClock, stream: Any) -> None:

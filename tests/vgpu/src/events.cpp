@@ -54,6 +54,7 @@ cudaError_t cudaStreamQuery(cudaStream_t handle) {
   Lock lock = lock_streams();
   Stream& stream = stream_of(lock, handle);
   VGPU_TRY(check_readable(stream));
+  wait_for_launches(lock, stream);
   return stream.unscheduled.empty() && stream.tail <= now() ? cudaSuccess : cudaErrorNotReady;
 }
 

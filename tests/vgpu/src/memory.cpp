@@ -149,6 +149,12 @@ cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpy
     op.effect = [to, staged = std::vector(first, first + bytes)] { memcpy(to, staged.data(), staged.size()); };
     blocks_host = false;
   }
+  if (blocks_host && target.bytes && !stream.capture) {  // the stream has no work while the host stages a large source
+    const Ns on_the_link = settings().kernel_ns + Ns(bytes / settings().pcie_bytes_per_ns);
+    wait_for(lock, record_mark(lock, stream));
+    pause_unlocked(lock, now() + std::max<Ns>(0, op.cost - on_the_link));
+    op.cost = std::min(op.cost, on_the_link);
+  }
   VGPU_TRY(enqueue(lock, stream, std::move(op)));
   if (blocks_host && !stream.capture) wait_for(lock, record_mark(lock, stream));
   return cudaSuccess;

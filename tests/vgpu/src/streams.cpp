@@ -94,12 +94,6 @@ void follow_peers() {
   }
 }
 
-void pause_unlocked(Lock& lock, Ns moment) {
-  lock.unlock();
-  pause_until(moment);
-  lock.lock();
-}
-
 void wait_for_progress(Lock& lock) {
   if (settings().spin) pause_unlocked(lock, now() + 50'000);
   else engine().progress.wait(lock);
@@ -115,6 +109,12 @@ void wait_for_room(Lock& lock, Stream& stream) {
 }
 
 }  // namespace
+
+void pause_unlocked(Lock& lock, Ns moment) {
+  lock.unlock();
+  pause_until(moment);
+  lock.lock();
+}
 
 Lock lock_streams() { return Lock(engine().mutex); }
 
@@ -133,8 +133,10 @@ Stream& stream_of(Lock& lock, cudaStream_t handle) {
 
 cudaError_t enqueue(Lock& lock, Stream& stream, Op op) {
   if (stream.capture) return add_to_capture(stream, std::move(op));
+  ++stream.launching;
   wait_for_room(lock, stream);
-  op.queued_at = now(), op.correlation = current_correlation();
+  --stream.launching;
+  op.queued_at = stream.latest_queued = now(), op.correlation = current_correlation();
   if (op.launch) op.attendance = op.launch();
   stream.unscheduled.push_back(std::move(op));
   if (stream.unscheduled.size() > 1) return cudaSuccess;
@@ -144,6 +146,11 @@ cudaError_t enqueue(Lock& lock, Stream& stream, Op op) {
     [[maybe_unused]] static const bool started = (std::thread(follow_peers).detach(), true);
   }
   return cudaSuccess;
+}
+
+void wait_for_launches(Lock& lock, Stream& stream) {
+  const Ns began = now();
+  while (stream.launching && stream.latest_queued <= began) pause_unlocked(lock, now() + 50'000);
 }
 
 std::shared_ptr<Mark> record_mark(Lock& lock, Stream& stream) {

@@ -55,6 +55,8 @@ struct CUstream_st {
   std::deque<vgpu::Op> unscheduled;
   std::deque<vgpu::Ns> ends;  // of scheduled operations that may not be complete
   std::shared_ptr<vgpu::Capture> capture;
+  int launching = 0;  // threads that wait for room
+  vgpu::Ns latest_queued = 0;
 };
 
 namespace vgpu {
@@ -68,6 +70,8 @@ Stream& new_stream(Lock& lock, int priority);
 Stream& stream_of(Lock& lock, cudaStream_t handle);  // the null handle is the current device's default stream
 
 cudaError_t enqueue(Lock& lock, Stream& stream, Op op);  // blocks while the launch queue is full
+void pause_unlocked(Lock& lock, Ns moment);
+void wait_for_launches(Lock& lock, Stream& stream);  // of other threads, that a full queue has blocked
 std::shared_ptr<Mark> record_mark(Lock& lock, Stream& stream);
 void wait_for(Lock& lock, std::shared_ptr<Mark> mark);
 void wait_for_device(Lock& lock, int ordinal);

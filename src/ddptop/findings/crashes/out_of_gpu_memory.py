@@ -26,6 +26,9 @@ _GROWN, _GROWN_HALFWAY = 1.2, 1.05  # times the first reading of allocated memor
 _MUCH = 0.25
 _FIRST = 10
 _WHOLE_STATE = 1.99  # times the gradients, for Adam
+_OF_THE_DRIVER = "CUDA error: out of memory"  # and not of torch's allocator, which gives its figures
+_NO_ROOM_FOR_A_CONTEXT = "CUDA found no room for its own use, which usually means that another process fills this GPU."
+_CHOOSE_ANOTHER = "Choose a free GPU with CUDA_VISIBLE_DEVICES, or stop the other process, which nvidia-smi lists."
 _TOO_LARGE = (
     "One tensor is larger than the whole GPU. Check its shape for a mistake in broadcasting, or compute it in chunks."
 )
@@ -52,6 +55,8 @@ def explain(snapshot: Snapshot, rank: Rank | None, error: Raised, where: Frame |
         said, fix, evidence, line = _by_the_probe(snapshot, rank, memory, failure)
         evidence = {"allocator": figures, "allocator_trend": _trend(rank), **evidence}
         return Explained(how + said, fix, evidence, line or where)
+    if not figures and _OF_THE_DRIVER in error.message and not (rank and rank.life.began_us):
+        return Explained(how, f"{_NO_ROOM_FOR_A_CONTEXT} {_CHOOSE_ANOTHER}", {"allocator": {}}, where)
     if {"wanted", "allocated", "capacity"} <= figures.keys():
         how += ", asking for {wanted} with {allocated} of {capacity} allocated".format(**figures)
     said, fix = _by_the_message(rank, {name: _mb(size) for name, size in figures.items()})
@@ -135,8 +140,7 @@ def _by_the_message(rank: Rank | None, mb: dict[str, float]) -> tuple[str, str]:
     capacity = mb.get("capacity", 0)
     outside = capacity - sum(mb.get(name, capacity) for name in ("free", "allocated", "reserved_unused"))
     if outside > max(_MUCH * capacity, mb.get("wanted", 0) - mb.get("free", 0)) > 0:
-        fix = "Choose a free GPU with CUDA_VISIBLE_DEVICES, or stop the other process, which nvidia-smi lists."
-        return f". Another {words.memory(outside)} was in use outside this process's tensors", fix
+        return f". Another {words.memory(outside)} was in use outside this process's tensors", _CHOOSE_ANOTHER
     if mb.get("wanted", 0) > capacity > 0:
         return "", _TOO_LARGE
     if rank is None or not rank.life.began_us:

@@ -36,7 +36,7 @@ def explain(snapshot: Snapshot, positions: Sequence[Position]) -> Divergence | N
     return _exception(known) or _unused(snapshot, known) or _skipped(known) or _forward(known) or _left(snapshot, known)
 
 
-def extra_collective(culprits: list[Position], others: list[Position]) -> Divergence | None:
+def extra_collective(snapshot: Snapshot, culprits: list[Position], others: list[Position]) -> Divergence | None:
     """Where no other reason holds. `culprits` are the fewer, or else those that left the usual order."""
     first, other = culprits[0], others[0]
     if not (first.loop_state and other.loop_state and first.waiting and other.waiting):
@@ -59,6 +59,8 @@ def extra_collective(culprits: list[Position], others: list[Position]) -> Diverg
     assert caller.waiting and caller.loop_state
     callers, rest = (culprits, others) if caller is first else (others, culprits)
     condition, step = caller.loop_state.condition_at, first.loop_state.step
+    if (rank := snapshot.ranks[first.rank]).facts.on_device:  # its host may have gone on for many steps
+        step = min(step, rank.steps or step)
     if (
         condition
         and len(culprits) == len(others)

@@ -42,7 +42,7 @@ def all_waiting(snapshot: Snapshot, still: HangSnapshot, waiters: list[Position]
         verdict = _mismatched(sides)
         others = [position for position in waiters if position not in verdict.culprits]
         return with_divergence(
-            verdict, found or (divergence.extra_collective(verdict.culprits, others) if others else None)
+            verdict, found or (divergence.extra_collective(snapshot, verdict.culprits, others) if others else None)
         )
     unsure = not all(position.warm for position in waiters) or (sampled and ops <= {"wait", "rendezvous"})
     if unsure and still.for_us < START_UP_US:

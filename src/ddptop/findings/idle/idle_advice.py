@@ -64,11 +64,11 @@ class Idling(NamedTuple):
     def takes(self) -> str:
         """`12 ms a step`."""
         tally = self.cost.period.tallies[self.rank.number]
-        lost_us = (self.cost.recent_cost or self.cost.whole_cost) * tally.steady_us
-        if lost_us < _WORTH_A_DURATION_US * tally.steady_steps:
-            return f"{self.cost.recent_cost or self.cost.whole_cost:.0%} of the time"
-        per_step = f"{words.duration(lost_us / tally.steady_steps)} a step"
-        return per_step if tally.steps or tally.batches else words.duration(lost_us)
+        share, steps = self.cost.recent_cost or self.cost.whole_cost, max(1, tally.steps or tally.batches)
+        lost_us = share * self.cost.period.wall_us
+        if lost_us < _WORTH_A_DURATION_US * steps:
+            return f"{share:.0%} of the time"
+        return f"{words.duration(lost_us / steps)} a step" if tally.steps or tally.batches else words.duration(lost_us)
 
     @property
     def copying(self) -> HostLine:
@@ -134,21 +134,11 @@ def _sync(idling: Idling) -> Said:
     (line, _), *others = idling.by_line()
     what, count = line.work.sync or "synchronize()", line.work.syncs
     also = [words.place(other.frames[0]) for other, share in others if other.frames and share > ENOUGH_FOR_A_LINE / 2]
-    fix = next((fix for sign, fix in _SYNC_FIXES.items() if sign in what), "")
-    if not fix and any(sign in what for sign in _READS):
-        fix = (
-            "Read all the values at once, with one tolist() before or after the loop. If they are separate tensors, "
-            "torch.stack() them first."
-            if count >= _MANY_SYNCS
-            else "Keep the value on the GPU with detach(), add it up there, and read it only when you log it."
-        )
     return Said(
         f"The host waits for the GPU{_at(line)}{f', {_often(count)}' if _often(count) else ''}: {what} forces a sync. "
         f"The GPU is then idle for {idling.takes} until the host launches more kernels."
         + (f" The job also syncs at {' and '.join(also[:_OTHERS_NAMED])}." if also else ""),
-        fix
-        or "This operation's output depends on the tensor's values, so it always syncs. "
-        "Call it once for the whole batch, or on the CPU.",
+        _sync_fix(line),
         own_frame(line.frames),
         {
             "operation": what,
@@ -156,6 +146,23 @@ def _sync(idling: Idling) -> Said:
             "all_syncs_per_step": round(sum(one.work.syncs for one in idling.seen.lines), 1),
         },
     )
+
+
+def _sync_fix(line: HostLine) -> str:
+    what = line.work.sync or "synchronize()"
+    if fix := next((fix for sign, fix in _SYNC_FIXES.items() if sign in what), ""):
+        return fix
+    if not any(sign in what for sign in _READS):
+        return (
+            "This operation's output depends on the tensor's values, so it always syncs. "
+            "Call it once for the whole batch, or on the CPU."
+        )
+    if line.work.syncs >= _MANY_SYNCS:
+        return (
+            "Read all the values at once, with one tolist() before or after the loop. If they are separate tensors, "
+            "torch.stack() them first."
+        )
+    return "Keep the value on the GPU with detach(), add it up there, and read it only when you log it."
 
 
 def _fetch(idling: Idling) -> Said:
@@ -250,7 +257,7 @@ def _launch(idling: Idling) -> Said:
     by_function = Counter[tuple[str, str]]()
     for line in forward:
         by_function[_function_of(line)] += round(_own_launches(line))
-    where = None
+    where, fix = None, fewer_launches(idling.rank)
     for function, count in by_function.most_common(1 if by_function.total() else 0):
         most = max((line for line in forward if _function_of(line) == function), key=lambda line: line.work.launches)
         summary += (
@@ -258,7 +265,13 @@ def _launch(idling: Idling) -> Said:
             f"{all_launches:,.0f} or so kernels in each step."
         )
         where = own_frame(most.frames) if idling.cost.level >= NOTABLE else None
-    return Said(summary, fewer_launches(idling.rank), where, evidence)
+        syncing = [line for line in forward if _function_of(line) == function and line.work.syncs]
+        if (syncs := sum(line.work.syncs for line in syncing)) >= _MANY_SYNCS:
+            most = max(syncing, key=lambda line: line.work.syncs)
+            where = where and own_frame(most.frames)
+            summary += f" It also waits for the GPU {_often(syncs)}, mostly for {most.work.sync}{_at(most)}."
+            fix = f"First remove the syncs, as no CUDA graph can hold one. {_sync_fix(most)}"
+    return Said(summary, fix, where, evidence)
 
 
 def _is_an_optimizers(line: HostLine) -> bool:

@@ -64,9 +64,14 @@ class Starved:
 
     @property
     def batch_us(self) -> float:
-        """How fast a rank would take batches if nobody waited for data."""
-        parts = [self.cost.period.parts[rank.number] for rank, _, _ in self.members]
-        batches = sum(self.cost.period.tallies[rank.number].batches for rank, _, _ in self.members)
+        """How fast a rank would take batches if nobody waited for data, after a warm-up that can take seconds."""
+        period, ranks = self.cost.period, [rank.number for rank, _, _ in self.members]
+        tallies = [period.tallies[number] for number in ranks]
+        if batches := sum(one.batches - one.unsteady_batches for one in tallies):
+            waits_us = sum(one.steady_phases_us[phase] for one in tallies for phase in codes.DATA_PHASES)
+            return max(1.0, (sum(one.steady_us - one.steady_peer_us for one in tallies) - waits_us) / batches)
+        parts = [period.parts[number] for number in ranks]
+        batches = sum(one.batches for one in tallies)
         return max(1.0, sum(part.compute + part.comm + part.host for part in parts) / max(1, batches))
 
     @property

@@ -251,8 +251,8 @@ def _failure(snapshot: Snapshot, alike: list[Rank]) -> Finding:
         fix = (
             _KILLED_FIX
             if code == _KILLED
-            else _ABORTED_IN_GLOO
-            if name == "SIGABRT" and death.phase == codes.BLOCKED and not rank.facts.on_device
+            else (_ABORTED_IN_NCCL if rank.facts.on_device else _ABORTED_IN_GLOO)
+            if name == "SIGABRT" and death.phase == codes.BLOCKED
             else f"Native code crashed{words.at(where, ' inside the call at ')}. Read the rank's last output."
         )
     else:
@@ -282,6 +282,10 @@ _KILLED_FOR_MEMORY = "the kernel killed it, as the host or its cgroup ran out of
 _ABORTED_IN_GLOO = (
     "Gloo aborts when ranks pass tensors of different sizes to one collective. If the rank's last output says that "
     "a size does not match, pad the tensors to one shape."
+)
+_ABORTED_IN_NCCL = (
+    "NCCL's watchdog aborts a rank whose collective fails, so the cause may be on another rank. Read the error in the "
+    'rank\'s last output. "message truncated" or "mismatch" means that the ranks called different collectives.'
 )
 _KILLED_FIX = "The OOM killer did not send this signal, so a person or a scheduler did."
 _DEVICE_FIX = (

@@ -285,6 +285,7 @@ def _describe(snapshot: Snapshot, side: list[Position]) -> dict[str, object]:
         "op": sync.op,
         "group": group.name if group else None,
         "seq": None if sync.op in codes.UNMATCHED_OPS or not sync.group else sync.seq,
+        "peer": sync.seq if sync.op in codes.MESSAGE_OPS and sync.seq >= 0 else None,
         "present": ranks_of(side),
         "missing": side[0].waits_for,
         "line": words.place(side[0].where) if side[0].where else None,

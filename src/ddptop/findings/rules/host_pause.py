@@ -92,7 +92,7 @@ def _finding(
     if name == "code" and any(profile.looks()):
         among = Among(roles=wanted)
     sampled = profile.line_shares(among)
-    syncing = gpu_idle.reading_back(rank.host_lines) if rank.host_lines else set()  # these are an idle GPU's
+    syncing = gpu_idle.working_the_gpu(rank.host_lines) if rank.host_lines else set()  # these are an idle GPU's
     hottest = profile.hottest(among, {frame: 1 for frame in sampled if frame[:2] in syncing})
     where = blamed_line(pauses, lost_us, hottest, ENOUGH_FOR_A_LINE * lost_us / max(1, tally.steady_us))
     provoked = name == "gc" and rank.facts.collects_at is not None

@@ -54,7 +54,7 @@ def check(snapshot: Snapshot) -> Iterator[Finding]:
     if loop := idle_advice.loop_of_launches(Idling(snapshot, rank, idle, by_kind[gpu_idle.LAUNCH])):
         tally = idle.period.tallies[rank.number]
         kernels_us = _LEAST_KERNEL_US * sum(max(line.work.launches, line.work.tiny) for line in loop)
-        share = min(kernels_us * tally.steady_steps / max(1, tally.steady_us), 1 - idle.whole_cost)
+        share = min(kernels_us * (tally.steps or tally.steady_steps) / max(1, idle.period.wall_us), 1 - idle.whole_cost)
         both = _added(Slowdown(idle.period, share, None, share), costs.get(gpu_idle.LAUNCH))
         # The kernels' share is an estimate, so it does not raise the severity of the idle time that was measured.
         costs[gpu_idle.LAUNCH] = replace(both, level=max(share, both.level - share))
@@ -91,7 +91,7 @@ def _tuning_share(rank: Rank, idle: Slowdown) -> float | None:
         max(0, new_us - new * known_us / known)
         / max(1, known_us + new_us)
         * sum(tally.compute_us)
-        / max(1, tally.steady_us)
+        / max(1, idle.period.wall_us)
     )
 
 
