@@ -127,7 +127,7 @@ class Checks:
         (self.out / f"{job}-fixed" / "figures.json").write_text(json.dumps(fixed.figures))
         left = [label(other) for other in _warnings(fixed.report)]
         yield Row(job, "--fixed", ", ".join(left) or "no warning", "no warning", not left)
-        gain, cost = 1 - fixed.figures["ms_per_step"] / broken.figures["ms_per_step"], found["cost"] if found else 0
+        gain, cost = gain_of(broken, fixed.figures), found["cost"] if found else 0
         yield Row(job, "gain", f"{cost:.0%} foretold", f"{gain:.0%} real", is_near(job, cost, gain))
 
     def compiled(self, mode: str) -> Iterator[Row]:
@@ -225,6 +225,12 @@ def _gpus() -> int:
 
 def _listed(findings: list[tuple[str, str | None, int | None]]) -> str:
     return ", ".join(":".join(map(str, filter(None, found))) for found in findings) or "nothing"
+
+
+def gain_of(broken: Run, fixed: dict[str, Any]) -> float:
+    """As a share of the whole run, like a cost. On a real GPU the first step takes seconds."""
+    rank, saved_ms = broken.report["ranks"][0], broken.figures["ms_per_step"] - fixed["ms_per_step"]
+    return float(saved_ms * rank["steps"] / 1000 / rank["seconds"]["total"])
 
 
 def is_near(job: str, cost: float, gain: float) -> bool:

@@ -2,7 +2,7 @@
 
 import pytest
 from cuda_jobs import HERE, assert_probe_held
-from harness import finding, line_of, python
+from harness import finding, line_of, python, until
 
 GPU_JOBS = HERE.parents[1] / "benchmarks" / "gpu_jobs"
 pytestmark = pytest.mark.gpu
@@ -25,6 +25,16 @@ def test_a_copy_from_pageable_memory_is_no_loading_and_is_counted_once(sandbox):
     found, seconds = finding(report, "slow-input"), report["ranks"][0]["seconds"]
     assert (found["cause"], found["where"]["line"]) == ("copy", line_of(HERE / "copying_job.py", "the copy"))
     assert seconds["compute"] == pytest.approx(60 * 0.03, rel=0.15)
+
+
+def test_without_the_probe_an_idle_gpu_gets_no_all_clear(sandbox):
+    job = sandbox.spawn(python(GPU_JOBS / "window_sr.py", "--seconds", 600))
+    report = until(
+        lambda: (
+            (done := sandbox.ddptop("report", job.pid)).returncode == 0 and "NVML shows" in done.stdout and done.stdout
+        )
+    )
+    assert "No findings" not in report and "its idle time counts as compute" in " ".join(report.split())
 
 
 def test_no_look_at_the_stream_keeps_a_tensor_alive(sandbox):

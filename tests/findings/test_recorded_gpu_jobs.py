@@ -4,7 +4,18 @@ import functools
 import json
 
 import pytest
-from hardware import BUSY, IDLING, KNOWN_ERRORS, ON_THE_HOST, POINTS_OF_COMPUTE, WASTEFUL, is_near, marked_line
+from hardware import (
+    BUSY,
+    IDLING,
+    KNOWN_ERRORS,
+    ON_THE_HOST,
+    POINTS_OF_COMPUTE,
+    WASTEFUL,
+    Run,
+    gain_of,
+    is_near,
+    marked_line,
+)
 from harness import FIXTURES, warnings_of
 from jobs import label
 from simulated_jobs import model_of
@@ -47,7 +58,7 @@ def test_a_fixed_or_healthy_job_gets_no_warning(name):
 
 @pytest.mark.parametrize("job", FIXED)
 def test_the_predicted_gain_is_near_the_real_one(job):
-    gain = 1 - figures_of(f"{job}-fixed")["ms_per_step"] / figures_of(job)["ms_per_step"]
+    gain = gain_of(Run(figures_of(job), report_of(job)), figures_of(f"{job}-fixed"))
     assert is_near(job, finding_of(job)["cost"], gain)
 
 

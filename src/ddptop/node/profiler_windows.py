@@ -26,7 +26,7 @@ _LEAD_S = 1.0
 _OPEN_S = 15
 _PATIENCE_S = 60
 _READ_LIMIT_S = 300
-_CUPTI_WARNING = "On CUDA the profiler attaches CUPTI, which can leave the job 10 to 20% slower until it is restarted."
+_CUPTI_WARNING = "On CUDA the profiler attaches CUPTI, which can leave the job up to 30% slower until it is restarted."
 
 Answer = Callable[[Update], None]
 

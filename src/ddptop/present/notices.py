@@ -12,6 +12,8 @@ from ..job.snapshot import STALE_US, Snapshot
 from ..wire import roles
 from . import memory_view
 
+_READINGS, _MUCH_LESS = 2, 0.25  # of a GPU's utilisation, and by how much it is below the rank's share of compute
+
 
 @once
 def blind_spots(snapshot: Snapshot) -> list[str]:
@@ -29,6 +31,7 @@ def blind_spots(snapshot: Snapshot) -> list[str]:
         spots.append(f"No samples for {words.duration(snapshot.age_us)}: the job or ddptop may have been killed.")
     if snapshot.ended and snapshot.exit_code is None and not snapshot.job.can.time_phases:
         spots.append("Without the probe, ddptop cannot see whether the job finished or failed.")
+    spots += _idle_from_outside(snapshot)
     if lost := snapshot.lost:
         age_us = min(snapshot.ranks[number].age_us for number in lost)
         names = hosts.listed(snapshot.ranks[number].host for number in lost)
@@ -39,6 +42,19 @@ def blind_spots(snapshot: Snapshot) -> list[str]:
             f"comm, and the culprit may be there. {hosts.SEE_ALL_NODES}"
         )
     return spots
+
+
+def _idle_from_outside(snapshot: Snapshot) -> list[str]:
+    """A stack shows only what the host does."""
+    for number, rank in snapshot.ranks.items() if not snapshot.job.can.time_phases else ():
+        parts, rated = snapshot.whole.parts[number], sum(gpu.rated for gpu in rank.gpus)
+        busy = sum(gpu.utilization_pct for gpu in rank.gpus) / max(1, rated) / 100
+        if rated >= _READINGS and parts.total and busy < parts.compute / parts.total - _MUCH_LESS:
+            return [
+                f"NVML shows rank {number}'s GPU busy for only {busy:.0%} of the time. Without the probe, its idle "
+                "time counts as compute. To see why it is idle, use `ddptop attach --inject` or `ddptop run`."
+            ]
+    return []
 
 
 def _about_the_lost(snapshot: Snapshot) -> str:
