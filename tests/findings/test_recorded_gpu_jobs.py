@@ -1,16 +1,12 @@
 """Today's rules, over recordings of the jobs in `benchmarks/gpu_jobs/`. `make hardware` made them, on the stand-in."""
 
-import functools
 import json
 
 import pytest
+from gpu_recordings import ANSWERS, FAULTY, readers
 from hardware import (
-    BUSY,
-    IDLING,
     KNOWN_ERRORS,
-    ON_THE_HOST,
     POINTS_OF_COMPUTE,
-    WASTEFUL,
     Run,
     gain_of,
     is_near,
@@ -26,18 +22,8 @@ from ddptop.findings.diagnose import diagnose
 from ddptop.present.report_json import report
 
 RECORDINGS = FIXTURES / "stand-in"
-ANSWERS = IDLING | BUSY | WASTEFUL | ON_THE_HOST
-FAULTY = [job for job, (name, _) in ANSWERS.items() if name]
+report_of, figures_of = readers(RECORDINGS)
 FIXED = [job for job in FAULTY if job not in ("moe_lm", "protein_mlm")]  # their fixes need real values, and 8 cores
-
-
-@functools.cache
-def report_of(name):
-    return report(diagnose(model_of(open_recording(RECORDINGS / name).ticks(0)).snapshot()))
-
-
-def figures_of(name):
-    return json.loads((RECORDINGS / name / "figures.json").read_text())
 
 
 def finding_of(job):

@@ -5,36 +5,21 @@ other jobs beside them. The `everyday-` ones train models of torchvision, Transf
 The answers that ddptop misses are listed here and in `docs/contributing/accuracy.md`.
 """
 
-import functools
-import json
 
 import memory_cases
 import pytest
-from hardware import BUSY, IDLING, ON_THE_HOST, POINTS_OF_COMPUTE, WASTEFUL, Run, gain_of, is_near, marked_line
+from gpu_recordings import ANSWERS, FAULTY, readers
+from hardware import POINTS_OF_COMPUTE, Run, gain_of, is_near, marked_line
 from harness import FIXTURES, finding, warnings_of
 from jobs import label
-from simulated_jobs import model_of
 
 import ddptop
-from ddptop.feed.opening import open_recording
-from ddptop.findings.diagnose import diagnose
-from ddptop.present.report_json import report
 
 RECORDINGS = FIXTURES / "h100"
-ANSWERS = IDLING | BUSY | WASTEFUL | ON_THE_HOST
-FAULTY = [job for job, (name, _) in ANSWERS.items() if name]
+report_of, figures_of = readers(RECORDINGS)
 OTHER_CAUSE = {"moe_lm": "idle-gpu/launch-bound"}
 MISSED_GAINS = {"patch_vit", "protein_mlm", "long_context"}
 MISSED_COMPUTE = {"pairwise_loss", "zeros_on_cpu"}
-
-
-@functools.cache
-def report_of(name):
-    return report(diagnose(model_of(open_recording(RECORDINGS / name).ticks(0)).snapshot()))
-
-
-def figures_of(name):
-    return json.loads((RECORDINGS / name / "figures.json").read_text())
 
 
 def finding_of(job):
