@@ -5,7 +5,6 @@ other jobs beside them. The `everyday-` ones train models of torchvision, Transf
 The answers that ddptop misses are listed here and in `docs/contributing/accuracy.md`.
 """
 
-
 import memory_cases
 import pytest
 from gpu_recordings import ANSWERS, FAULTY, readers
