@@ -217,7 +217,8 @@ def _with_own_syncs(piece: Piece) -> list[Piece]:
     if piece.kind != LAUNCH or not work.syncs:
         return [piece]
     share = work.syncs / (work.syncs + work.launches)
-    return [piece.part(share)._replace(kind=SYNC), *[piece.part(1 - share)] * (share < 1)]
+    own = piece.part(share)._replace(kind=SYNC)
+    return [own, piece.part(1 - share)] if work.launches else [own]
 
 
 def sort_launches(counters: Ints, shares: Floats) -> Ints:

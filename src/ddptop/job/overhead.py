@@ -22,4 +22,4 @@ def _not_hidden(rank: Rank, tally: Tally) -> float:
     if not (rank.facts.on_device and tally.steady_us):
         return 1
     lost_us = tally.lost_us[causes.IDLE] + tally.lost_us[causes.COPY]
-    return min(1, 1 - (sum(tally.compute_us) - lost_us) / tally.steady_us)
+    return 1 - (sum(tally.compute_us) - lost_us) / tally.steady_us

@@ -49,10 +49,11 @@ def update_waits(state: State, groups: Groups) -> None:
             rank.waiting = now.sync
         elif rank.facts.on_device and not rank.stream and now.for_us > SEEN_US and now.sync:
             # The device is out of sight, but it cannot pass a collective that a peer has not launched.
-            held = absent_from(now.sync) if now.sync.op not in codes.UNMATCHED_OPS else []
-            first = min((other.entered.get(now.sync.group, 0) + 1 for other in held), default=0)
-            # The host has launched later ones, and only its latest is known by name.
-            rank.waiting = now.sync if first == now.sync.seq else Sync(now.sync.group, first, "") if held else None
+            held = now.sync.op not in codes.UNMATCHED_OPS and absent_from(now.sync)
+            if held:
+                first = 1 + min(other.entered.get(now.sync.group, 0) for other in held)
+                # The host may have launched later ones, and only its latest is known by name.
+                rank.waiting = now.sync if first == now.sync.seq else Sync(now.sync.group, first, "")
         sync = rank.waiting
         if sync is None:
             continue

@@ -79,13 +79,12 @@ class GpuLooks:
 
         Copies were timed in one early step. Those between steps cannot take longer now than all the work there.
         """
-        times_us = [[0.0, 0.0], [0.0, 0.0]]  # in the model and between steps: to the GPU, and from it
-        for key, work in self._inspections.lines.items():
-            for way, us in enumerate((work.copy_us, work.fetch_us)):
-                if us:
-                    times_us[key in self._inspections.copies_between][way] += steps * self._busy_in_copies_us(key, us)
-        seen = min(1, between_us / max(1, sum(times_us[1])))
-        copy_us, fetch_us = (inside + seen * between for inside, between in zip(*times_us, strict=True))
+        lines, outside = self._inspections.lines.items(), self._inspections.copies_between
+        copies = {key: steps * self._busy_in_copies_us(key, work.copy_us) for key, work in lines if work.copy_us}
+        fetches = {key: steps * self._busy_in_copies_us(key, work.fetch_us) for key, work in lines if work.fetch_us}
+        seen = min(1, between_us / max(1, sum(copies.get(key, 0) + fetches.get(key, 0) for key in outside)))
+        copy_us = sum(us * seen if key in outside else us for key, us in copies.items())
+        fetch_us = sum(us * seen if key in outside else us for key, us in fetches.items())
         model_us, idle_us = (ns // 1000 for ns in looked_ns)
         new_idle_us = idle_us - self._told_us[1] - self._blind_us + round(fetch_us)
         time = GpuTime(model_us - self._told_us[0], new_idle_us, round(copy_us))
